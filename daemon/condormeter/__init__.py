@@ -1,0 +1,3 @@
+"""Per-run wall time and CPU efficiency for HTCondor pools."""
+
+__version__ = "1.0.0"

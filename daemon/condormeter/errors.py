@@ -1,0 +1,5 @@
+"""The one exception that the command line reports without a traceback."""
+
+
+class CondormeterError(Exception):
+    """A fault that the user can mend. The message names the cause and, where there is one, the cure."""

@@ -1,0 +1,94 @@
+"""Move what the ledger holds to InfluxDB. A batch is marked as delivered only after the server has answered."""
+
+import gzip
+from collections.abc import Iterator
+
+import structlog
+
+from condormeter.influx.client import Influx, Refusal
+from condormeter.influx.lines import identify
+from condormeter.influx.points import record_line
+from condormeter.ledger import outbox
+from condormeter.ledger.database import Ledger
+from condormeter.ledger.tables import JOBS, NS_PER_SECOND, RUNS
+
+log = structlog.get_logger()
+
+
+class Delivery:
+    def __init__(self, ledger: Ledger, influx: Influx) -> None:
+        self.ledger, self.influx = ledger, influx
+
+    def send_records(self) -> bool:
+        """One batch of each kind that goes to the main bucket. Returns whether there was any."""
+        sent = self._send_spooled(is_sample=False)
+        for table in outbox.RECORD_TABLES:
+            last_id, lines = self._lines(table, outbox.delivered_id(self.ledger, table), 0, 2**63 - 1)
+            if lines:
+                self._send(table, lines)
+                outbox.mark_delivered(self.ledger, table, last_id)
+                sent = True
+        return sent
+
+    def send_samples(self) -> bool:
+        return self._send_spooled(is_sample=True)
+
+    def resend(self, since_time: int, until_time: int) -> Iterator[int]:
+        """Send a time range again, byte for byte. Yields the size of each batch."""
+        for table in outbox.RECORD_TABLES:
+            last_id = 0
+            while (batch := self._lines(table, last_id, since_time * NS_PER_SECOND, until_time * NS_PER_SECOND))[1]:
+                last_id, lines = batch
+                self._send(table, lines)
+                yield len(lines)
+
+    def resend_refused(self) -> Iterator[int]:
+        newest_id = self.ledger.value("SELECT max(id) FROM refused") or 0
+        for (origin,) in self.ledger.rows("SELECT DISTINCT origin FROM refused"):
+            last_id = 0
+            query = "SELECT id, line FROM refused WHERE origin = ? AND id > ? AND id <= ? ORDER BY id LIMIT ?"
+            while rows := self.ledger.rows(query, origin, last_id, newest_id, outbox.BATCH_LINES):
+                last_id = rows[-1][0]
+                self._send(origin, [line for _, line in rows])
+                yield len(rows)
+
+    def _lines(self, table: str, after_id: int, since_ns: int, until_ns: int) -> tuple[int, list[str]]:
+        condition = f"id > ? AND +stamp_ns >= ? AND +stamp_ns < ? ORDER BY id LIMIT {outbox.BATCH_LINES}"
+        bounds = after_id, since_ns, until_ns
+        if table == "rollups":
+            numbered = self.ledger.rows(f"SELECT id, line FROM rollups WHERE {condition}", *bounds)
+        elif table == "runs":
+            numbered = [(row.id, record_line(row)) for row in RUNS.select(self.ledger, condition, *bounds)]
+        else:
+            numbered = [(row.id, record_line(row)) for row in JOBS.select(self.ledger, condition, *bounds)]
+        return numbered[-1][0] if numbered else after_id, [line for _, line in numbered]
+
+    def _bucket(self, origin: str) -> str:
+        settings = self.influx.settings
+        return (settings.samples_bucket if origin == "samples" else None) or settings.bucket
+
+    def _send(self, origin: str, lines: list[str]) -> None:
+        refusals = self.influx.write(self._bucket(origin), outbox.compress(lines))
+        with self.ledger.transaction() as sql:
+            # What was refused earlier is now either stored, out of date, or refused again.
+            if self.ledger.value("SELECT 1 FROM refused LIMIT 1"):
+                sql.executemany("DELETE FROM refused WHERE series = ? AND stamp_ns = ?", map(identify, lines))
+            self._set_aside(origin, refusals)
+
+    def _send_spooled(self, *, is_sample: bool) -> bool:
+        if (batch := outbox.spooled_batch(self.ledger, is_sample)) is None:
+            return False
+        last_id, bodies = batch
+        origin = "samples" if is_sample else "spool"
+        body = bodies[0] if len(bodies) == 1 else outbox.compress([gzip.decompress(each).decode() for each in bodies])
+        refusals = self.influx.write(self._bucket(origin), body)
+        with self.ledger.transaction():
+            self._set_aside(origin, refusals)
+            outbox.unspool(self.ledger, last_id, is_sample)
+        return True
+
+    def _set_aside(self, origin: str, refusals: list[Refusal]) -> None:
+        if refusals:
+            outbox.set_aside(self.ledger, origin, [(*identify(line), line, reason) for line, reason in refusals])
+            cure = "Mend the cause, then run `condormeter resend --refused`"
+            log.warning("influx.points_refused", points=len(refusals), reason=refusals[0][1], cure=cure)

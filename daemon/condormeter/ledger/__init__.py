@@ -1,0 +1,1 @@
+"""The SQLite ledger: runs, jobs, the evidence for them, cursors, and what awaits delivery."""

@@ -1,0 +1,49 @@
+"""The ledger's format. Entry N takes a ledger from version N to N + 1. A released entry never changes."""
+
+# A changed row is deleted and inserted again, so `id` orders the changes and one number says what has been delivered.
+# A row without a stamp has not settled. A superseded row stays, to zero its point again on a resend.
+_RECORD_COLUMNS = """
+    id INTEGER PRIMARY KEY AUTOINCREMENT, evidence_id INTEGER NOT NULL, stamp_ns INTEGER,
+    superseded INTEGER NOT NULL, recorded_time INTEGER NOT NULL,
+    pool TEXT, schedd TEXT, owner TEXT, "group" TEXT, tags TEXT, cluster INTEGER, proc INTEGER, batch TEXT,
+    universe TEXT, dag TEXT, dag_node TEXT, dagman_id INTEGER, job_type TEXT, fields TEXT, host TEXT,
+    end_time INTEGER, wall_seconds REAL, suspended_seconds REAL, wait_seconds REAL, held_seconds REAL,
+    cpu_seconds REAL, measured_core_seconds REAL, cores REAL, gpus REAL, requested_memory_bytes INTEGER,
+    memory_bytes INTEGER, energy_wh REAL, co2_grams REAL, exit_code INTEGER, exit_signal INTEGER
+"""
+
+MIGRATIONS: list[str] = [
+    f"""
+    CREATE TABLE state (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+    CREATE TABLE schedds (name TEXT PRIMARY KEY, pool TEXT, queue_time INTEGER) WITHOUT ROWID;
+    CREATE TABLE evidence (id INTEGER PRIMARY KEY AUTOINCREMENT, job_key INTEGER NOT NULL, schedd TEXT, body BLOB NOT NULL);
+    CREATE INDEX evidence_by_job ON evidence (job_key, schedd);
+    CREATE TABLE runs ({_RECORD_COLUMNS}, start_time INTEGER, booked_end_time INTEGER, system_cpu_seconds REAL,
+        gpu_usage REAL, hs06_per_core REAL, hs06_per_watt REAL, watts_per_core REAL, outcome TEXT, reason TEXT,
+        basis TEXT, attempts INTEGER);
+    CREATE TABLE jobs ({_RECORD_COLUMNS}, submit_time INTEGER, status TEXT, runs INTEGER, core_seconds REAL,
+        measured_cpu_seconds REAL, energy_core_seconds REAL, virtual_memory_bytes INTEGER, dag_parents TEXT);
+    CREATE INDEX runs_by_evidence ON runs (evidence_id);
+    CREATE INDEX runs_by_stamp ON runs (stamp_ns);
+    CREATE INDEX runs_by_end ON runs (end_time);
+    CREATE INDEX runs_still_going ON runs (evidence_id) WHERE outcome = 'running';
+    CREATE INDEX jobs_by_evidence ON jobs (evidence_id);
+    CREATE INDEX jobs_by_stamp ON jobs (stamp_ns);
+    CREATE INDEX jobs_by_end ON jobs (end_time);
+    CREATE TABLE unsettled (evidence_id INTEGER PRIMARY KEY, schedd TEXT, polls INTEGER NOT NULL);
+    CREATE TABLE live (schedd TEXT, job_key INTEGER, run BLOB NOT NULL, ad BLOB NOT NULL);
+    CREATE UNIQUE INDEX live_by_job ON live (schedd, job_key);
+    CREATE TABLE gaps (id INTEGER PRIMARY KEY, schedd TEXT, kind TEXT, after_time INTEGER, before_time INTEGER,
+        cause TEXT, filled INTEGER NOT NULL DEFAULT 0);
+    CREATE TABLE stale_days (day INTEGER PRIMARY KEY, changes INTEGER NOT NULL);
+    CREATE TABLE rollups (id INTEGER PRIMARY KEY AUTOINCREMENT, recorded_time INTEGER NOT NULL,
+        stamp_ns INTEGER NOT NULL, series TEXT NOT NULL, line TEXT NOT NULL, UNIQUE (stamp_ns, series));
+    CREATE TABLE spool (id INTEGER PRIMARY KEY AUTOINCREMENT, is_sample INTEGER NOT NULL,
+        recorded_time INTEGER NOT NULL, lines INTEGER NOT NULL, bytes INTEGER NOT NULL, gzipped BLOB NOT NULL);
+    CREATE INDEX spool_by_kind ON spool (is_sample, id, recorded_time, lines, bytes);
+    CREATE TABLE refused (id INTEGER PRIMARY KEY, origin TEXT NOT NULL, stamp_ns INTEGER NOT NULL,
+        series TEXT NOT NULL, line TEXT NOT NULL, reason TEXT NOT NULL, UNIQUE (stamp_ns, series));
+    CREATE TABLE gauges (name TEXT, hour_time INTEGER, source TEXT, total REAL NOT NULL, readings INTEGER NOT NULL,
+        PRIMARY KEY (name, hour_time, source)) WITHOUT ROWID;
+    """,
+]

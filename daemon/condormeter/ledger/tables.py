@@ -1,0 +1,160 @@
+"""The tables of runs and of jobs, and how a record becomes, and stays, one point in InfluxDB."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct, structs
+
+from condormeter.ledger.database import IN_LIST, Ledger, as_list
+from condormeter.model.records import Job, Run
+
+NS_PER_SECOND = 10**9
+_SAME_END_SECONDS = 5
+_SUMMED = (
+    "wall_seconds",
+    "suspended_seconds",
+    "wait_seconds",
+    "held_seconds",
+    "cpu_seconds",
+    "measured_core_seconds",
+    "cores",
+    "energy_wh",
+    "co2_grams",
+)
+
+R = TypeVar("R", Run, Job)
+
+
+class Row(Struct, Generic[R], gc=False):
+    id: int | None
+    evidence_id: int
+    stamp_ns: int | None
+    superseded: bool
+    record: R
+
+
+def id_nanoseconds(cluster: int, proc: int, start_time: int = 0) -> int:
+    """Sets apart points of one series and second. The multipliers share no factor with 10^9."""
+    return (cluster * 100_003 + proc + start_time * 618_033_989) % NS_PER_SECOND
+
+
+def natural_stamp_ns(record: Run | Job) -> int:
+    """Depends on the record alone, so that any daemon, at any time, gives it the same."""
+    if isinstance(record, Job):
+        return record.end_time * NS_PER_SECOND + id_nanoseconds(record.cluster, record.proc)
+    second = record.booked_end_time or record.end_time
+    return second * NS_PER_SECOND + id_nanoseconds(record.cluster, record.proc, record.start_time)
+
+
+def series_of(record: Run | Job) -> tuple[str | None, ...]:
+    result = record.outcome if isinstance(record, Run) else record.status
+    return record.pool, record.schedd, record.owner, record.group, record.tags, result
+
+
+class Table(Generic[R]):
+    def __init__(self, name: str, kind: type[R]) -> None:
+        self.name = name
+        self.kind: type[R] = kind
+        self.columns = ", ".join(f'"{field}"' for field in kind.__struct_fields__)
+        places = ", ".join("?" * (len(kind.__struct_fields__) + 4))
+        self.insert = f"INSERT INTO {name} (evidence_id, stamp_ns, superseded, recorded_time, {self.columns}) VALUES ({places})"
+
+    def select(self, ledger: Ledger, condition: str, *parameters: object) -> list[Row[R]]:
+        query = f"SELECT id, evidence_id, stamp_ns, superseded, {self.columns} FROM {self.name} WHERE {condition}"
+        return [Row(row[0], row[1], row[2], row[3], self.kind(*row[4:])) for row in ledger.rows(query, *parameters)]
+
+    def stream(self, ledger: Ledger, condition: str, parameters: Any = (), order: str = "end_time") -> Iterator[R]:
+        """For a connection that no other thread uses."""
+        query = f"SELECT {self.columns} FROM {self.name} WHERE NOT superseded AND ({condition}) ORDER BY {order}"
+        return (self.kind(*row) for row in ledger.sql.execute(query, parameters))
+
+    def current(self, ledger: Ledger, evidence_ids: list[int]) -> defaultdict[int, list[Row[R]]]:
+        rows: defaultdict[int, list[Row[R]]] = defaultdict(list)
+        for row in self.select(ledger, f"evidence_id {IN_LIST} AND NOT superseded ORDER BY id", as_list(evidence_ids)):
+            rows[row.evidence_id].append(row)
+        return rows
+
+
+RUNS, JOBS = Table("runs", Run), Table("jobs", Job)
+
+
+class Revision(Generic[R]):
+    """The changes to one table in one transaction."""
+
+    def __init__(self, table: Table[R]) -> None:
+        self.table: Table[R] = table
+        self.removed: list[Row[R]] = []
+        self.added: list[Row[R]] = []
+        self._unstamped: list[Row[R]] = []
+
+    def replace(self, evidence_id: int, old_rows: list[Row[R]], records: list[R], settled: list[bool]) -> bool:
+        """Make `records` the job's rows. Returns whether one of them has ended but is not published yet."""
+        waits = False
+        for record, is_settled, old in zip(records, settled, _pair(records, old_rows), strict=True):
+            stamp_ns = old.stamp_ns if old else None
+            publish = is_settled and stamp_ns is None and record.has_ended
+            waits = waits or (record.has_ended and stamp_ns is None and not publish)
+            if old is not None:
+                old_rows.remove(old)
+                if old.record == record and old.evidence_id == evidence_id and not publish:
+                    continue
+                self.removed.append(old)
+            self.added.append(row := Row(None, evidence_id, stamp_ns, False, record))
+            if publish:
+                self._unstamped.append(row)
+        for old in old_rows:
+            self.removed.append(old)
+            if old.stamp_ns is not None:
+                self.added.append(Row(None, evidence_id, old.stamp_ns, True, old.record))
+        return waits
+
+    def write(self, ledger: Ledger) -> None:
+        self._stamp(ledger)
+        now = int(time.time())
+        ledger.sql.executemany(f"DELETE FROM {self.table.name} WHERE id = ?", [(row.id,) for row in self.removed])
+        ledger.sql.executemany(
+            self.table.insert,
+            [(row.evidence_id, row.stamp_ns, row.superseded, now, *structs.astuple(row.record)) for row in self.added],
+        )
+
+    def _stamp(self, ledger: Ledger) -> None:
+        def stored(stamps_ns: list[int]) -> set[tuple[int | None, tuple[str | None, ...]]]:
+            rows = self.table.select(ledger, f"stamp_ns {IN_LIST}", as_list(stamps_ns))
+            return {(row.stamp_ns, series_of(row.record)) for row in rows}
+
+        natural_stamps_ns = [natural_stamp_ns(row.record) for row in self._unstamped]
+        taken = stored(natural_stamps_ns)
+        for row, stamp_ns in zip(self._unstamped, natural_stamps_ns, strict=True):
+            row.stamp_ns, series = stamp_ns, series_of(row.record)
+            while (row.stamp_ns, series) in taken:
+                row.stamp_ns += 1
+                taken |= stored([row.stamp_ns])
+            taken.add((row.stamp_ns, series))
+
+
+def _pair(records: list[R], old_rows: list[Row[R]]) -> list[Row[R] | None]:
+    """For each record, the row whose point it can take over."""
+    pairs: list[Row[R] | None] = [None] * len(records)
+    if not old_rows:
+        return pairs
+    free = list(old_rows)
+    for is_counterpart in (lambda old, new: old == new, _can_rewrite):
+        for index, record in enumerate(records):
+            if pairs[index] is None and (row := next((r for r in free if is_counterpart(r.record, record)), None)):
+                pairs[index] = row
+                free.remove(row)
+    return pairs
+
+
+def _can_rewrite(old: R, new: R) -> bool:
+    """A rewrite can neither change a point's tags nor take a field away."""
+    if series_of(old) != series_of(new):
+        return False
+    if any(getattr(old, name) is not None and getattr(new, name) is None for name in _SUMMED):
+        return False
+    if isinstance(old, Job):
+        return True
+    overlap = old.start_time < new.end_time and new.start_time < old.end_time
+    return overlap or old.start_time == new.start_time or abs(old.end_time - new.end_time) <= _SAME_END_SECONDS

@@ -1,0 +1,116 @@
+"""Sums of runs over periods of time. Reports and roll-ups both use this, so they cannot disagree."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Any
+
+from msgspec import Struct, structs
+
+from condormeter.ledger.database import Ledger
+from condormeter.ledger.recorder import LONGEST_RUN
+from condormeter.ledger.tables import RUNS
+from condormeter.model.records import Run
+
+_LOST_AS = {"evicted": "evicted", "held": "held", "failed": "failed", "removed": "removed"} | dict.fromkeys(
+    ("lost", "not_started", "unknown"), "interrupted"
+)
+# Each is shared among periods in proportion to the time that the run spent in them.
+_SHARED = {
+    "core_seconds": "wall_seconds * cores",
+    "cpu_seconds": "cpu_seconds",
+    "measured_cpu_seconds": "CASE WHEN measured_core_seconds THEN cpu_seconds END",
+    "measured_core_seconds": "measured_core_seconds",
+    "gpu_seconds": "wall_seconds * gpus",
+    "hs06_seconds": "wall_seconds * cores * hs06_per_core",
+    "energy_wh": "energy_wh",
+    "energy_core_seconds": "CASE WHEN energy_wh NOTNULL THEN wall_seconds * cores END",
+    "co2_grams": "co2_grams",
+}
+
+Key = tuple[Any, ...]
+"""The start of a period, then the values of the grouping expressions."""
+
+
+class Usage(Struct):
+    """None means that no run had a figure."""
+
+    jobs: int = 0
+    runs: int = 0
+    core_seconds: float | None = None
+    cpu_seconds: float | None = None
+    measured_cpu_seconds: float | None = None
+    measured_core_seconds: float | None = None
+    gpu_seconds: float | None = None
+    hs06_seconds: float | None = None
+    energy_wh: float | None = None
+    energy_core_seconds: float | None = None
+    co2_grams: float | None = None
+    evicted_core_seconds: float = 0
+    held_core_seconds: float = 0
+    failed_core_seconds: float = 0
+    removed_core_seconds: float = 0
+    interrupted_core_seconds: float = 0
+    provisional_core_seconds: float = 0
+
+    def add(self, amounts: Iterable[tuple[str, float | None]]) -> None:
+        for name, amount in amounts:
+            if amount is not None:
+                setattr(self, name, (getattr(self, name) or 0) + amount)
+
+
+class UsageQuery(Struct, frozen=True):
+    edges: Sequence[int]
+    """Ascending times. A period includes its first second and not its last."""
+    groups: Sequence[str] = ()
+    """SQL expressions over the columns that runs and jobs share."""
+    condition: str = "true"
+    parameters: dict[str, object] = {}
+
+
+def sum_usage(ledger: Ledger, query: UsageQuery, open_runs: Iterable[Run] = ()) -> defaultdict[Key, Usage]:
+    """Runs and jobs are counted in the period in which they end. Needs a connection that no other thread uses."""
+    sql, edges = ledger.sql, query.edges
+    sql.execute("CREATE TEMP TABLE IF NOT EXISTS periods (first INTEGER PRIMARY KEY, stop INTEGER)")
+    sql.execute(f"CREATE TEMP TABLE IF NOT EXISTS open_runs AS SELECT {RUNS.columns} FROM runs WHERE false")
+    sql.execute("DELETE FROM periods")
+    sql.execute("DELETE FROM open_runs")
+    sql.executemany("INSERT INTO periods VALUES (?, ?)", pairwise(edges))
+    places = ", ".join("?" * len(Run.__struct_fields__))
+    sql.executemany(f"INSERT INTO open_runs VALUES ({places})", map(structs.astuple, open_runs))
+    parameters = query.parameters | {
+        "since": edges[0],
+        "until": edges[-1],
+        "longest_period": max((stop - first for first, stop in pairwise(edges)), default=0),
+        "longest_run": ledger.get(LONGEST_RUN, int, 0),
+    }
+    groups = "".join(f", {expression}" for expression in query.groups)
+    width = 1 + len(query.groups)
+    share = "CASE WHEN start_time >= first AND end_time < stop THEN 1.0 ELSE " + (
+        "(min(end_time, stop) - max(start_time, first)) * 1.0 / (end_time - start_time) END"
+    )
+    sums = ", ".join(f"sum(({expression}) * {share})" for expression in _SHARED.values())
+    usage: defaultdict[Key, Usage] = defaultdict(Usage)
+    ended = "NOT superseded AND outcome != 'running' AND end_time < :until + :longest_run"
+    for table, condition in (("runs", ended), ("open_runs", "true")):
+        statement = f"""
+            SELECT first {groups}, outcome, sum((end_time < stop) * attempts), {sums}
+            FROM {table} CROSS JOIN periods
+                ON first <= end_time AND first > start_time - :longest_period AND stop > start_time
+            WHERE end_time >= :since AND {condition} AND ({query.condition})
+            GROUP BY first {groups}, outcome
+        """
+        for row in sql.execute(statement, parameters):
+            totals, (outcome, runs, *amounts) = usage[row[:width]], row[width:]
+            totals.runs += runs
+            totals.add(zip(_SHARED, amounts, strict=True))
+            if kind := "provisional" if outcome == "running" else _LOST_AS.get(outcome):
+                totals.add([(f"{kind}_core_seconds", amounts[0])])
+    statement = f"""
+        SELECT first {groups}, count(*) FROM periods CROSS JOIN jobs ON end_time >= first AND end_time < stop
+        WHERE NOT superseded AND status IN ('completed', 'removed') AND ({query.condition})
+        GROUP BY first {groups}
+    """
+    for row in sql.execute(statement, parameters):
+        usage[row[:width]].jobs = row[width]
+    return usage

@@ -1,0 +1,1 @@
+"""From evidence to runs and jobs. No I/O and no clock."""

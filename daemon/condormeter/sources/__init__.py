@@ -1,0 +1,1 @@
+"""From HTCondor to evidence. Only this package imports htcondor2 and classad2."""

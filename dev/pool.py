@@ -1,0 +1,135 @@
+"""A real, throw-away HTCondor pool on loopback. Needs root.
+
+No Python package carries HTCondor's daemons, so they run in a Debian root that mmdebstrap makes once.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from dev.servers import free_port, wait_until
+
+HERE = Path(__file__).parent
+CACHE = Path(os.environ.get("DEV_CACHE", "/var/tmp/condormeter-dev"))
+SUITES = {"25": "forky", "23": "trixie"}
+AP1, AP2 = "ap1@pool.test", "ap2@pool.test"
+
+
+def bootstrap(suite, root, packages):
+    validity = subprocess.check_output(["apt-config", "dump", "Acquire::Check-Valid-Until"], text=True)
+    options = ["--quiet", "--variant=apt", f"--include={packages}", f"--aptopt={validity.strip()}"]
+    subprocess.run(["mmdebstrap", *options, suite, root], check=True)
+
+
+def debian_root(version):
+    root = CACHE / SUITES[version]
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with root.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (root / "home/bob").exists():
+            shutil.rmtree(root, ignore_errors=True)
+            bootstrap(SUITES[version], root, "condor,procps")
+            subprocess.run(["chroot", root, "sh", "-c", "useradd -m alice && useradd -m bob"], check=True)
+    return root
+
+
+class Pool:
+    """`directory` has the same path inside and outside the Debian root, so tests can read the pool's files."""
+
+    def __init__(self, version="25", extra_config="", daemon_ads=3):
+        self.version = version
+        self.root = debian_root(version)
+        self.directory = Path(tempfile.mkdtemp(prefix="pool-", dir=CACHE))
+        self.work = self.directory / "work"
+        self.port = free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        self.daemon_ads = daemon_ads
+        self.environment = {"CONDOR_CONFIG": f"{self.directory}/pool.conf", "PATH": "/usr/sbin:/usr/bin", "TZ": "UTC"}
+        place = f"POOL_DIR = {self.directory}\nPOOL_PORT = {self.port}\n"
+        (self.directory / "pool.conf").write_text(place + (HERE / "pool.conf").read_text() + extra_config + "\n")
+
+    def __enter__(self):
+        self.directory.chmod(0o755)
+        self.work.mkdir()
+        self.work.chmod(0o777)
+        for script in ("burn", "load"):
+            shutil.copy(HERE / script, self.work)
+        # The mounts live in a private namespace, so they vanish with the master.
+        script = """set -e; mkdir -p "$0$1"; mount --bind "$1" "$0$1"; mount -t proc proc "$0/proc"
+            mount --rbind /dev "$0/dev"; mount --rbind /sys "$0/sys"
+            exec chroot "$0" sh -ec 'cd "$0"; mkdir -m 700 keys tokens; mkdir log lock ap1 ap2 execute perjob
+                chown condor: log lock ap1 ap2 execute perjob; exec condor_master -f' "$1" """
+        self.master = subprocess.Popen(
+            ["unshare", "--mount", "sh", "-c", script, self.root, self.directory],
+            env=self.environment,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        try:
+            wait_until(self._is_up, "the pool to start", pause_seconds=1)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        family = psutil.Process(self.master.pid).children(recursive=True)
+        self.master.send_signal(signal.SIGQUIT)
+        for survivor in psutil.wait_procs([psutil.Process(self.master.pid), *family], timeout=10)[1]:
+            survivor.kill()
+        self.master.wait()
+        shutil.rmtree(self.directory)
+        (self.root / self.directory.relative_to("/")).rmdir()
+
+    def _is_up(self):
+        types = self.run("condor_status", "-any", "-af", "MyType", check=False).split()
+        return sum(kind in ("Scheduler", "Machine") for kind in types) >= self.daemon_ads
+
+    def run(self, *command, user="root", stdin="", check=True):
+        enter = ["nsenter", "--target", str(self.master.pid), "--mount", "--root", "--wd"]
+        become = ["setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups", "env", "-C", self.work]
+        done = subprocess.run(
+            [*enter, *become, *map(str, command)],
+            env=self.environment,
+            input=stdin,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        if check and done.returncode:
+            raise RuntimeError(f"{command}: {done.stdout}{done.stderr}")
+        return done.stdout
+
+    def submit(self, name, plan, settings="", *, schedd=AP1, user="alice", count=1, options=()):
+        """Submit `burn` with a plan, and return the first job's id."""
+        description = f"""
+            executable = {self.work}/burn
+            arguments = {self.work}/{name} {plan}
+            transfer_executable = false
+            log = {self.work}/{schedd[:3]}-{user}.log
+            batch_name = {name}
+            {settings}
+            queue {count}
+        """
+        return self.run("condor_submit", "-terse", "-name", schedd, *options, user=user, stdin=description).split()[0]
+
+    def clocks(self, name):
+        """What each start of a job recorded about itself."""
+        return [json.loads(path.read_text()) for path in sorted(self.work.glob(f"{name}.[0-9]"))]
+
+    def attribute(self, job_id, expression, schedd=AP1):
+        return self.run("condor_q", "-name", schedd, job_id, "-af", expression, check=False).strip()
+
+    def processes(self, name):
+        return [child for child in psutil.Process(self.master.pid).children(recursive=True) if child.name() == name]
+
+    def schedd_process(self, schedd):
+        daemons = [child for child in psutil.Process(self.master.pid).children() if child.name() == "condor_schedd"]
+        return next(daemon for daemon in daemons if ("AP2" in daemon.cmdline()) == (schedd == AP2))

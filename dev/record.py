@@ -1,0 +1,53 @@
+"""Record the test scenario from real pools into tests/recordings: `python -m dev.record`."""
+
+import gzip
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from dev.pool import AP1, AP2, SUITES, Pool
+from tests import scenario
+
+RECORDINGS = Path(__file__).parent.parent / "tests/recordings"
+
+
+def record(version):
+    with Pool(version, scenario.POOL_CONFIG) as pool:
+        snapshots, done = [], threading.Event()
+
+        def watch():
+            while not done.wait(2):
+                snapshots.extend(pool.run("condor_q", "-all", "-long", "-name", ap, check=False) for ap in (AP1, AP2))
+
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        try:
+            jobs = scenario.play(pool)
+        finally:
+            done.set()
+            watcher.join()
+
+        def read(pattern):
+            return "".join(path.read_text() for path in sorted(pool.directory.glob(pattern)))
+
+        clocks = {path.stem: pool.clocks(path.stem) for path in sorted(pool.work.glob("*.0"))}
+        files = {
+            "queue": "".join(snapshots) + pool.run("condor_q", "-all", "-long", "-name", AP1),
+            "history": read("ap?/history"),
+            "epochs": read("ap?/epoch_history"),
+            "ap1-alice.log": read("work/ap1-alice.log"),
+            "EventLog": read("log/EventLog"),
+            "slots": pool.run("condor_status", "-long"),
+            "truth.json": json.dumps({"jobs": {name: [job.schedd, job.id] for name, job in jobs.items()}, "clocks": clocks}),
+        }
+        (RECORDINGS / version).mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            if text:
+                neutral = text.replace(str(pool.directory), "/pool")
+                (RECORDINGS / version / f"{name}.gz").write_bytes(gzip.compress(neutral.encode(), mtime=0))
+
+
+if __name__ == "__main__":
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(record, SUITES))

@@ -1,0 +1,108 @@
+"""Throw-away InfluxDB and VictoriaMetrics servers on loopback, and the helpers that all servers share."""
+
+import json
+import socket
+import subprocess
+import time
+import urllib.parse
+import urllib.request
+from base64 import b64encode
+from pathlib import Path
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, what, timeout_seconds=120, pause_seconds=0.3):
+    deadline = time.monotonic() + timeout_seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout_seconds} s for {what}")
+        time.sleep(pause_seconds)
+    return result
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Server:
+    command: list
+
+    def __init__(self, directory):
+        self.directory = Path(directory)
+        self.directory.mkdir(parents=True, exist_ok=True)
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def start(self):
+        with (self.directory / "server.log").open("a") as log:
+            self.process = subprocess.Popen(self.command, stdout=log, stderr=log)
+        wait_until(lambda: is_listening(self.port), self.command[0], pause_seconds=0.1)
+        return self
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    __enter__ = start
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+class Influx(Server):
+    credentials = None
+
+    def __init__(self, directory, http_settings=""):
+        super().__init__(directory)
+        config = self.directory / "influxdb.conf"
+        config.write_text(f"""
+            reporting-enabled = false
+            bind-address = "127.0.0.1:{free_port()}"
+            [meta]
+            dir = "{self.directory}/meta"
+            [data]
+            dir = "{self.directory}/data"
+            wal-dir = "{self.directory}/wal"
+            query-log-enabled = false
+            [monitor]
+            store-enabled = false
+            [http]
+            bind-address = "127.0.0.1:{self.port}"
+            log-enabled = false
+            {http_settings}
+        """)
+        self.command = ["influxd", "-config", str(config)]
+
+    def query(self, database, statement):
+        """Rows as dicts, with the tags of each series merged in and times in nanoseconds."""
+        form = urllib.parse.urlencode({"db": database, "q": statement, "epoch": "ns"}).encode()
+        headers = {"Authorization": f"Basic {b64encode(self.credentials.encode()).decode()}"} if self.credentials else {}
+        with urllib.request.urlopen(urllib.request.Request(f"{self.url}/query", form, headers)) as response:
+            result = json.load(response)["results"][0]
+        if "error" in result:
+            raise ValueError(f"{result['error']}: {statement}")
+        return [
+            series.get("tags", {}) | dict(zip(series["columns"], row, strict=True))
+            for series in result.get("series", [])
+            for row in series.get("values", [])
+        ]
+
+    def create(self, database):
+        self.query("", f'CREATE DATABASE "{database}"')
+        return database
+
+
+class VictoriaMetrics(Server):
+    def __init__(self, directory):
+        super().__init__(directory)
+        self.command = [
+            "victoria-metrics",
+            f"-httpListenAddr=127.0.0.1:{self.port}",
+            f"-storageDataPath={self.directory}/data",
+            "-retentionPeriod=100y",
+        ]
