@@ -3,7 +3,6 @@
 import gzip
 import json
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from dev.pool import AP1, AP2, SUITES, Pool
@@ -17,7 +16,7 @@ def record(version):
         snapshots, done = [], threading.Event()
 
         def watch():
-            while not done.wait(2):
+            while not done.wait(3):
                 snapshots.extend(pool.run("condor_q", "-all", "-long", "-name", ap, check=False) for ap in (AP1, AP2))
 
         watcher = threading.Thread(target=watch)
@@ -39,9 +38,13 @@ def record(version):
             "ap1-alice.log": read("work/ap1-alice.log"),
             "EventLog": read("log/EventLog"),
             "slots": pool.run("condor_status", "-long"),
-            "truth.json": json.dumps({"jobs": {name: [job.schedd, job.id] for name, job in jobs.items()}, "clocks": clocks}),
+            "truth.json": json.dumps(
+                {"jobs": {name: [job.schedd, job.id] for name, job in jobs.items()}, "clocks": clocks}
+            ),
         }
-        (RECORDINGS / version).mkdir(parents=True, exist_ok=True)
+        for pattern in ("*.dag", "*.dagman.out", "*.nodes.log"):
+            files |= {f"flow/{path.name}": path.read_text() for path in (pool.work / "flow").glob(pattern)}
+        (RECORDINGS / version / "flow").mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
             if text:
                 neutral = text.replace(str(pool.directory), "/pool")
@@ -49,5 +52,5 @@ def record(version):
 
 
 if __name__ == "__main__":
-    with ThreadPoolExecutor() as threads:
-        list(threads.map(record, SUITES))
+    for each in SUITES:
+        record(each)

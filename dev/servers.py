@@ -81,7 +81,9 @@ class Influx(Server):
     def query(self, database, statement):
         """Rows as dicts, with the tags of each series merged in and times in nanoseconds."""
         form = urllib.parse.urlencode({"db": database, "q": statement, "epoch": "ns"}).encode()
-        headers = {"Authorization": f"Basic {b64encode(self.credentials.encode()).decode()}"} if self.credentials else {}
+        headers = (
+            {"Authorization": f"Basic {b64encode(self.credentials.encode()).decode()}"} if self.credentials else {}
+        )
         with urllib.request.urlopen(urllib.request.Request(f"{self.url}/query", form, headers)) as response:
             result = json.load(response)["results"][0]
         if "error" in result:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from dev.pool import AP1, AP2
 from dev.servers import wait_until
+from tests import dag_scenario
 
 POOL_CONFIG = """
 SYSTEM_JOB_MACHINE_ATTRS_HISTORY_LENGTH = 5
@@ -51,14 +52,14 @@ class Job:
         def holds():
             return self.pool.attribute(self.id, expression, self.schedd) == "true"
 
-        wait_until(holds, f"{self.name}: {expression}", 240, 1)
+        wait_until(holds, f"{self.name}: {expression}", 240, 3)
         return self
 
     def finish(self):
         def is_in_history():
             return self.pool.run("condor_history", "-name", self.schedd, self.id, "-af", "ClusterId", check=False)
 
-        wait_until(lambda: not self.pool.attribute(self.id, "ClusterId", self.schedd), self.name, 300, 2)
+        wait_until(lambda: not self.pool.attribute(self.id, "ClusterId", self.schedd), self.name, 300, 4)
         wait_until(is_in_history, f"{self.name} to reach history")
         return self
 
@@ -105,9 +106,9 @@ def play(pool):
         lambda: Job(pool, "routed", "0.1:10", "+WantRouting = true\nrequirements = false").finish(),
         lambda: Job(pool, "orphaned", "0.1:200,0.1:12").after(20).kill_shadow().finish(),
         lambda: Job(pool, "parallel", "0.1:20", "universe = parallel\nmachine_count = 2\nrequest_cpus = 2").finish(),
-        lambda: Job(
-            pool, "noinput", "0:1", "should_transfer_files = yes\ntransfer_input_files = /no/such/file"
-        ).until("JobStatus == 5"),
+        lambda: Job(pool, "noinput", "0:1", "should_transfer_files = yes\ntransfer_input_files = /no/such/file").until(
+            "JobStatus == 5"
+        ),
         lambda: Job(
             pool, "checkpointing", "0.2:9=85,0.2:9=85,0.2:9", "checkpoint_exit_code = 85\nshould_transfer_files = yes"
         ).finish(),
@@ -120,7 +121,14 @@ def play(pool):
             .finish()
         ),
     ]
-    with ThreadPoolExecutor(len(scripts) + 1) as threads:
-        second = threads.submit(on_second_schedd, pool)
-        jobs = [*threads.map(lambda script: script(), scripts), *second.result()]
+
+    def staggered(index):
+        # Two cores cannot start twenty jobs at once without delaying their clocks by seconds.
+        time.sleep(1.5 * index)
+        return scripts[-1 - index]()
+
+    with ThreadPoolExecutor(len(scripts) + 2) as threads:
+        second, dag = threads.submit(on_second_schedd, pool), threads.submit(dag_scenario.play, pool)
+        jobs = [*threads.map(staggered, range(len(scripts))), *second.result()]
+        dag.result()
     return {job.name: job for job in jobs}

@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -34,6 +35,7 @@ from condormeter.influx.schema import reserved_names
 from condormeter.model.energy import EnergyModel
 from condormeter.model.reconcile import Rules
 from condormeter.model.sample import DEFAULT_UPDATE_SECONDS
+from condormeter.sources.options import AdOptions
 
 ENV_PREFIX = "CONDORMETER_"
 SYSTEM_CONFIG = Path("/etc/condormeter/condormeter.toml")
@@ -43,6 +45,10 @@ _MAX_CONFIG_BYTES = 2**20
 
 def _split(value: object) -> object:
     return value.split() if isinstance(value, str) else value
+
+
+def matches_any(name: str | None, patterns: list[str]) -> bool:
+    return any(fnmatchcase((name or "").lower(), pattern.lower()) for pattern in patterns)
 
 
 def _lower(value: object) -> object:
@@ -75,6 +81,9 @@ class CondorSettings(Section):
     cpu_update_seconds: Positive = DEFAULT_UPDATE_SECONDS
     forget_schedd_seconds: Positive = 86_400
     routed_jobs: Annotated[Literal["copy", "original"], CaseBlind] = "copy"
+
+    def covers(self, schedd: str) -> bool:
+        return matches_any(schedd, self.include_schedds) and not matches_any(schedd, self.exclude_schedds)
 
 
 class AttributeSettings(Section):
@@ -165,7 +174,8 @@ class Thresholds(Section):
     overuse_efficiency: Annotated[float, Field(ge=1)] = 1.5
     grace_seconds: NotNegative = 3600
     sustained_seconds: NotNegative = 1800
-    min_wasted_core_hours: NotNegative = 1
+    overuse_grace_seconds: NotNegative = 900
+    min_wasted_core_hours: NotNegative = 0.5
     exempt_gpu_jobs: bool = True
 
 
@@ -230,6 +240,19 @@ class Settings(BaseSettings):
         energy = EnergyModel(self.energy.default_watts_per_core, self.energy.pue, self.energy.co2_grams_per_kwh)
         return Rules(energy, self.dag.job_type_pattern)
 
+    @property
+    def ad_options(self) -> AdOptions:
+        energy, site = self.energy, self.attributes
+        return AdOptions(
+            (energy.benchmark_per_core_attribute, energy.benchmark_per_watt_attribute, energy.watts_per_core_attribute),
+            site.cores,
+            site.tags,
+            site.number_fields,
+            site.text_fields,
+            self.dag.job_type_attribute,
+            counts_routed_copy=self.condor.routed_jobs == "copy",
+        )
+
 
 def credential(name: str) -> Path | None:
     """A systemd credential, if the unit passed one of this name that is not empty."""
@@ -271,7 +294,9 @@ def load_settings(config_file: Path | None = None, **flags: Any) -> Settings:
     except ValidationError as error:
         # Values are left out, since a misspelt key may hold a secret.
         faults = [
-            ".".join(map(str, each["loc"])) + ": " + ("no such setting" if each["type"] == "extra_forbidden" else each["msg"])
+            ".".join(map(str, each["loc"]))
+            + ": "
+            + ("no such setting" if each["type"] == "extra_forbidden" else each["msg"])
             for each in error.errors()
         ]
         raise CondormeterError(f"wrong settings{f' (file: {path})' if path else ''}: " + "; ".join(faults)) from None

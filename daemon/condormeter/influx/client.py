@@ -60,12 +60,14 @@ class Influx:
         return []
 
     def probe(self, bucket: str) -> None:
-        """InfluxDB 3 answers 400 for its own troubles too. If a line that is surely good fails, the server is at fault."""
+        """InfluxDB 3 answers 400 for its own troubles too. If a surely good line fails, the server is at fault."""
         try:
             self._post(bucket, compress([point(schema.PROBE, (), {"ok": True}, time.time_ns())]))
         except _RejectedError as rejection:
             cure = ". InfluxDB 2 needs influx.org" if self.version == 2 and not self.settings.org else ""
-            raise InfluxUnavailableError(f"InfluxDB refuses every write ({rejection.status}): {rejection.reason}{cure}") from None
+            raise InfluxUnavailableError(
+                f"InfluxDB refuses every write ({rejection.status}): {rejection.reason}{cure}"
+            ) from None
 
     def query(self, bucket: str, statement: str) -> list[dict[str, Any]] | None:
         """The series of an InfluxQL query, or None where the token or the server allows none."""
@@ -162,7 +164,9 @@ class Influx:
             if "CERTIFICATE" in body:
                 answer += ". Set influx.ca_file to your site's CA"
             retry_after = str(error.retry_after or "")
-            return InfluxUnavailableError(answer, min(int(retry_after), _MAX_RETRY_AFTER_SECONDS) if retry_after.isdecimal() else 0)
+            return InfluxUnavailableError(
+                answer, min(int(retry_after), _MAX_RETRY_AFTER_SECONDS) if retry_after.isdecimal() else 0
+            )
         return InfluxUnavailableError(f"{answer}. {cure}", is_misconfigured=True)
 
 

@@ -2,28 +2,46 @@
 
 import gzip
 from collections.abc import Iterator
+from typing import Any
 
 import structlog
 
-from condormeter.influx.client import Influx, Refusal
+from condormeter.config import Settings
+from condormeter.errors import CondormeterError
+from condormeter.influx.client import Influx, InfluxUnavailableError, Refusal
 from condormeter.influx.lines import identify
 from condormeter.influx.points import record_line
+from condormeter.influx.rollups import update_rollups
 from condormeter.ledger import outbox
 from condormeter.ledger.database import Ledger
 from condormeter.ledger.tables import JOBS, NS_PER_SECOND, RUNS
 
 log = structlog.get_logger()
+_LAST_NS = 2**63 - 1
+
+
+def deliver_everything(ledger: Ledger, settings: Settings) -> None:
+    delivery = Delivery(ledger, Influx(settings.influx))
+    try:
+        update_rollups(ledger, delivery.influx, settings.dag.max_job_types)
+        while delivery.send_records():
+            pass
+    except InfluxUnavailableError as error:
+        raise CondormeterError(
+            f"{error}. The records are in the ledger, and the next run or import sends them"
+        ) from None
 
 
 class Delivery:
     def __init__(self, ledger: Ledger, influx: Influx) -> None:
         self.ledger, self.influx = ledger, influx
+        self.refused_points = 0
 
     def send_records(self) -> bool:
         """One batch of each kind that goes to the main bucket. Returns whether there was any."""
         sent = self._send_spooled(is_sample=False)
         for table in outbox.RECORD_TABLES:
-            last_id, lines = self._lines(table, outbox.delivered_id(self.ledger, table), 0, 2**63 - 1)
+            last_id, lines = self._lines(table, outbox.delivered_id(self.ledger, table), 0, _LAST_NS)
             if lines:
                 self._send(table, lines)
                 outbox.mark_delivered(self.ledger, table, last_id)
@@ -37,7 +55,11 @@ class Delivery:
         """Send a time range again, byte for byte. Yields the size of each batch."""
         for table in outbox.RECORD_TABLES:
             last_id = 0
-            while (batch := self._lines(table, last_id, since_time * NS_PER_SECOND, until_time * NS_PER_SECOND))[1]:
+            while (
+                batch := self._lines(
+                    table, last_id, since_time * NS_PER_SECOND, min(until_time * NS_PER_SECOND, _LAST_NS)
+                )
+            )[1]:
                 last_id, lines = batch
                 self._send(table, lines)
                 yield len(lines)
@@ -57,11 +79,12 @@ class Delivery:
         bounds = after_id, since_ns, until_ns
         if table == "rollups":
             numbered = self.ledger.rows(f"SELECT id, line FROM rollups WHERE {condition}", *bounds)
-        elif table == "runs":
-            numbered = [(row.id, record_line(row)) for row in RUNS.select(self.ledger, condition, *bounds)]
-        else:
-            numbered = [(row.id, record_line(row)) for row in JOBS.select(self.ledger, condition, *bounds)]
-        return numbered[-1][0] if numbered else after_id, [line for _, line in numbered]
+            return numbered[-1][0] if numbered else after_id, [line for _, line in numbered]
+        with self.ledger.transaction():
+            rows: list[Any] = (RUNS if table == "runs" else JOBS).select(self.ledger, condition, *bounds)
+            last_id = rows[-1].id if rows else after_id
+            outbox.mark_offered(self.ledger, table, last_id)
+        return last_id, list(map(record_line, rows))
 
     def _bucket(self, origin: str) -> str:
         settings = self.influx.settings
@@ -89,6 +112,7 @@ class Delivery:
 
     def _set_aside(self, origin: str, refusals: list[Refusal]) -> None:
         if refusals:
+            self.refused_points += len(refusals)
             outbox.set_aside(self.ledger, origin, [(*identify(line), line, reason) for line, reason in refusals])
             cure = "Mend the cause, then run `condormeter resend --refused`"
             log.warning("influx.points_refused", points=len(refusals), reason=refusals[0][1], cure=cure)

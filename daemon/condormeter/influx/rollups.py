@@ -73,7 +73,7 @@ def _lines(usage: dict[Key, Usage], floors: dict[str, int], job_types: list[str]
     tagged = set(job_types)
     for key, totals in usage.items():
         hour_time, *account, site_tags, job_type = key
-        targets = [
+        targets: list[tuple[Any, ...]] = [
             (schema.USAGE_HOURLY, hour_time, site_tags, *account),
             (schema.USAGE_DAILY, hour_time // SECONDS_PER_DAY * SECONDS_PER_DAY, site_tags, *account),
         ]
@@ -81,7 +81,9 @@ def _lines(usage: dict[Key, Usage], floors: dict[str, int], job_types: list[str]
             if job_type not in tagged and len(tagged) < max_job_types:
                 tagged.add(job_type)
                 job_types.append(job_type)
-            targets.append((schema.JOB_TYPE_HOURLY, hour_time, None, *account, job_type if job_type in tagged else "other"))
+            targets.append(
+                (schema.JOB_TYPE_HOURLY, hour_time, None, *account, job_type if job_type in tagged else "other")
+            )
         for target in targets:
             if target[1] >= floors.get(account[1] or "none", 0):
                 sums[target].add(structs.asdict(totals).items())
@@ -103,7 +105,9 @@ def _floors(ledger: Ledger, influx: "Influx") -> dict[str, int]:
     if new_schedds:
         statement = f'SELECT first("jobs") FROM "{schema.USAGE_HOURLY.name}" GROUP BY "schedd"'
         series = influx.query(influx.settings.bucket, statement) or []
-        first_times = {each["tags"]["schedd"]: each["values"][0][0] for each in series if "schedd" in each.get("tags", {})}
+        first_times = {
+            each["tags"]["schedd"]: each["values"][0][0] for each in series if "schedd" in each.get("tags", {})
+        }
         for name in new_schedds:
             floors[name] = 0
             if name in first_times:

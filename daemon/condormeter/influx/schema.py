@@ -76,6 +76,7 @@ _ALL_FIELDS = [
     Field("hs06_per_core", "float", "HS06", "The machine's benchmark score per core"),
     Field("hs06_per_watt", "float", "HS06/W", "The machine's benchmark score per watt"),
     Field("hs06_seconds", "float", "HS06-s", "Core time times the benchmark score, where that is known"),
+    Field("hs06_core_seconds", "float", "core-s", "The core time that has a benchmark score"),
     Field("energy_wh", "float", "Wh", "Estimated energy"),
     Field("energy_core_seconds", "float", "core-s", "The core time that the energy covers"),
     Field("co2_grams", "float", "g", "Estimated emissions"),
@@ -147,7 +148,7 @@ _RECORD = """job_id host batch universe dag dag_node dagman_id job_type end_time
     wait_seconds held_seconds cpu_seconds cores core_seconds measured_cpu_seconds measured_core_seconds cpu_efficiency
     requested_memory_bytes memory_bytes gpus energy_wh co2_grams exit_code exit_signal"""
 _USAGE = """jobs runs core_seconds cpu_seconds measured_cpu_seconds measured_core_seconds gpu_seconds hs06_seconds
-    energy_wh energy_core_seconds co2_grams evicted_core_seconds held_core_seconds failed_core_seconds
+    hs06_core_seconds energy_wh energy_core_seconds co2_grams evicted_core_seconds held_core_seconds failed_core_seconds
     removed_core_seconds interrupted_core_seconds"""
 
 RUN = _measurement(

@@ -31,8 +31,8 @@ def is_damage(error: BaseException) -> bool:
     return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
-def explain(error: sqlite3.Error) -> str:
-    if is_damage(error):
+def explain(error: sqlite3.Error, *, is_damaged: bool = False) -> str:
+    if is_damaged or is_damage(error):
         return (
             f"the ledger is damaged ({error}) and was left as it is. Restore a backup, or move {FILE_NAME}* out of "
             "the state directory to start again from HTCondor's history"

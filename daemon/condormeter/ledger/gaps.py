@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from condormeter.ledger.database import Ledger
+from condormeter.text import iso_time
 
 CURES = {
     "rotation": "Raise {size_setting} and its number of rotations on the schedd (config/99-condormeter.conf). "
@@ -21,8 +22,15 @@ class RecordedGap(Struct):
     cause: str
 
     @property
+    def span(self) -> str:
+        before = iso_time(self.before_time or 0)
+        return f"{iso_time(self.after_time)} to {before}" if self.after_time else f"everything before {before}"
+
+    @property
     def cure(self) -> str:
-        return CURES[self.cause].format(size_setting="MAX_HISTORY_LOG" if self.kind == "history" else "MAX_EPOCH_HISTORY_LOG")
+        return CURES[self.cause].format(
+            size_setting="MAX_HISTORY_LOG" if self.kind == "history" else "MAX_EPOCH_HISTORY_LOG"
+        )
 
 
 def add_gap(ledger: Ledger, gap: RecordedGap) -> None:

@@ -1,10 +1,12 @@
 """Hourly means of what only a poll can see: a pool's slots and a schedd's waiting jobs."""
 
 from condormeter.ledger.database import Ledger
-from condormeter.model.records import SECONDS_PER_HOUR
+from condormeter.model.records import SECONDS_PER_DAY, SECONDS_PER_HOUR
+from condormeter.model.totals import Capacity
 
 CAPACITY_GAUGES = ("total_cores", "claimed_cores", "free_cores", "draining_cores", "stranded_cores")
 WAITING_GAUGE = "waiting_cores"
+_LATEST_SLOTS = "latest_slots"
 
 
 def add_readings(ledger: Ledger, source: str, time: float, readings: dict[str, float]) -> None:
@@ -17,6 +19,23 @@ def add_readings(ledger: Ledger, source: str, time: float, readings: dict[str, f
         )
 
 
+def note_slots(ledger: Ledger, pool: str, time: float, capacity: Capacity) -> None:
+    with ledger.transaction():
+        add_readings(ledger, pool, time, {name: getattr(capacity, name) for name in CAPACITY_GAUGES})
+        latest = ledger.get(_LATEST_SLOTS, dict[str, tuple[int, Capacity]], {})
+        if pool not in latest or latest[pool][0] <= time:
+            ledger.put(_LATEST_SLOTS, latest | {pool: (int(time), capacity)})
+
+
+def latest_slots(ledger: Ledger) -> list[tuple[str, int, Capacity]]:
+    """A pool that has not been seen for a day before the others was renamed, or is gone."""
+    latest = ledger.get(_LATEST_SLOTS, dict[str, tuple[int, Capacity]], {})
+    newest_time = max((time for time, _ in latest.values()), default=0)
+    return [(pool, time, capacity) for pool, (time, capacity) in latest.items() if newest_time - time < SECONDS_PER_DAY]
+
+
 def hourly_means(ledger: Ledger, name: str) -> dict[int, float]:
     """Summed over pools or schedds."""
-    return dict(ledger.rows("SELECT hour_time, sum(total / readings) FROM gauges WHERE name = ? GROUP BY hour_time", name))
+    return dict(
+        ledger.rows("SELECT hour_time, sum(total / readings) FROM gauges WHERE name = ? GROUP BY hour_time", name)
+    )

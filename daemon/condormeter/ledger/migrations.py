@@ -1,10 +1,11 @@
 """The ledger's format. Entry N takes a ledger from version N to N + 1. A released entry never changes."""
 
 # A changed row is deleted and inserted again, so `id` orders the changes and one number says what has been delivered.
+# `first_id` is the id of the first row that stood for the same point, if that is another.
 # A row without a stamp has not settled. A superseded row stays, to zero its point again on a resend.
 _RECORD_COLUMNS = """
     id INTEGER PRIMARY KEY AUTOINCREMENT, evidence_id INTEGER NOT NULL, stamp_ns INTEGER,
-    superseded INTEGER NOT NULL, recorded_time INTEGER NOT NULL,
+    first_id INTEGER, superseded INTEGER NOT NULL, recorded_time INTEGER NOT NULL,
     pool TEXT, schedd TEXT, owner TEXT, "group" TEXT, tags TEXT, cluster INTEGER, proc INTEGER, batch TEXT,
     universe TEXT, dag TEXT, dag_node TEXT, dagman_id INTEGER, job_type TEXT, fields TEXT, host TEXT,
     end_time INTEGER, wall_seconds REAL, suspended_seconds REAL, wait_seconds REAL, held_seconds REAL,
@@ -16,7 +17,8 @@ MIGRATIONS: list[str] = [
     f"""
     CREATE TABLE state (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
     CREATE TABLE schedds (name TEXT PRIMARY KEY, pool TEXT, queue_time INTEGER) WITHOUT ROWID;
-    CREATE TABLE evidence (id INTEGER PRIMARY KEY AUTOINCREMENT, job_key INTEGER NOT NULL, schedd TEXT, body BLOB NOT NULL);
+    CREATE TABLE evidence (id INTEGER PRIMARY KEY AUTOINCREMENT, job_key INTEGER NOT NULL, schedd TEXT,
+        body BLOB NOT NULL);
     CREATE INDEX evidence_by_job ON evidence (job_key, schedd);
     CREATE TABLE runs ({_RECORD_COLUMNS}, start_time INTEGER, booked_end_time INTEGER, system_cpu_seconds REAL,
         gpu_usage REAL, hs06_per_core REAL, hs06_per_watt REAL, watts_per_core REAL, outcome TEXT, reason TEXT,

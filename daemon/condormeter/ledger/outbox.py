@@ -34,6 +34,16 @@ def delivered_id(ledger: Ledger, table: str) -> int:
     return ledger.get(f"delivered:{table}", int, 0)
 
 
+def offered_id(ledger: Ledger, table: str) -> int:
+    """Rows up to this one may have reached InfluxDB. Later ones can still change without a trace."""
+    return ledger.get(f"offered:{table}", int, 0)
+
+
+def mark_offered(ledger: Ledger, table: str, row_id: int) -> None:
+    if row_id > offered_id(ledger, table):
+        ledger.put(f"offered:{table}", row_id)
+
+
 def mark_delivered(ledger: Ledger, table: str, row_id: int) -> None:
     ledger.put(f"delivered:{table}", row_id)
 
@@ -71,7 +81,9 @@ def unspool(ledger: Ledger, last_id: int, is_sample: bool) -> None:
 def spooled_batch(ledger: Ledger, is_sample: bool) -> tuple[int, list[bytes]] | None:
     """The last id and the bodies of the oldest entries that fit one request."""
     last_id, lines = 0, 0
-    for row_id, count in ledger.rows("SELECT id, lines FROM spool WHERE is_sample = ? ORDER BY id LIMIT 1000", is_sample):
+    for row_id, count in ledger.rows(
+        "SELECT id, lines FROM spool WHERE is_sample = ? ORDER BY id LIMIT 1000", is_sample
+    ):
         if lines and lines + count > BATCH_LINES:
             break
         last_id, lines = row_id, lines + count
@@ -87,7 +99,9 @@ def set_aside(ledger: Ledger, origin: str, refusals: Iterable[tuple[str, int, st
             [(origin, *refusal) for refusal in refusals],
         )
         from_spool = "SELECT id FROM refused WHERE origin IN ('samples', 'spool') ORDER BY id DESC LIMIT -1 OFFSET ?"
-        if dropped := sql.execute(f"DELETE FROM refused WHERE id IN ({from_spool})", (_MAX_REFUSED_FROM_SPOOL,)).rowcount:
+        if dropped := sql.execute(
+            f"DELETE FROM refused WHERE id IN ({from_spool})", (_MAX_REFUSED_FROM_SPOOL,)
+        ).rowcount:
             ledger.add(DROPPED_POINTS, dropped)
 
 

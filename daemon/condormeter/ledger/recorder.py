@@ -60,7 +60,9 @@ class Recorder:
             for key, evidence in incoming:
                 entries = known[key]
                 matches = [entry for entry in entries if is_same_job(entry.evidence, evidence)]
-                if len(matches) > 1 and not all(is_same_job(a.evidence, b.evidence) for a, b in combinations(matches, 2)):
+                if len(matches) > 1 and not all(
+                    is_same_job(a.evidence, b.evidence) for a, b in combinations(matches, 2)
+                ):
                     if evidence.logs:
                         result.ambiguous_job_ids.append(f"{evidence.logs[0].cluster}.{evidence.logs[0].proc}")
                         continue
@@ -97,10 +99,23 @@ class Recorder:
             )
             self._revise([_Entry(id_, key, decode_evidence(body)) for id_, key, body in due], None, settle=True)
 
+    def settle_all(self) -> None:
+        """For an import. Schedds that a daemon polls are left to it."""
+        query = """SELECT id, job_key, body FROM unsettled JOIN evidence ON id = evidence_id
+            WHERE coalesce(unsettled.schedd, '') NOT IN (SELECT name FROM schedds WHERE queue_time NOTNULL)
+            LIMIT 2500"""
+        while True:
+            with self.ledger.transaction():
+                if not (due := self.ledger.rows(query)):
+                    return
+                self._revise([_Entry(id_, key, decode_evidence(body)) for id_, key, body in due], None, settle=True)
+
     def suspended_before_seconds(self, ad: Observation) -> float | None:
         entries = self._load([(job_key(ad.cluster, ad.proc), Evidence([ad]))])[job_key(ad.cluster, ad.proc)]
         ads = [other for entry in entries for other in entry.evidence.observations if other.global_id == ad.global_id]
-        return suspended_before_latest_run([ad, *(each for each in ads if (each.start_time or 0) <= (ad.start_time or 0))])
+        return suspended_before_latest_run(
+            [ad, *(each for each in ads if (each.start_time or 0) <= (ad.start_time or 0))]
+        )
 
     def _unpruned(self, ads: list[Observation], logs: list[JobLog], result: Recorded) -> list[tuple[int, Evidence]]:
         """A pruned job that came back with less evidence than before could be counted twice."""
@@ -116,7 +131,9 @@ class Recorder:
                 evidence.absorb(Evidence([ad], []))
         recent_logs = [log for log in logs if log.events[-1].time > horizon]
         result.pruned_records += len(logs) - len(recent_logs)
-        incoming = [(job_key(each.observations[0].cluster, each.observations[0].proc), each) for each in by_job.values()]
+        incoming = [
+            (job_key(each.observations[0].cluster, each.observations[0].proc), each) for each in by_job.values()
+        ]
         return incoming + [(job_key(log.cluster, log.proc), Evidence([], [log])) for log in recent_logs]
 
     def _load(self, incoming: list[tuple[int, Evidence]]) -> defaultdict[int, list[_Entry]]:
@@ -135,17 +152,29 @@ class Recorder:
         sql.executemany(
             "REPLACE INTO evidence VALUES (?, ?, ?, ?)",
             [
-                (entry.id, entry.key, ads[0].schedd if (ads := entry.evidence.observations) else None, _encode(entry.evidence))
+                (
+                    entry.id,
+                    entry.key,
+                    ads[0].schedd if (ads := entry.evidence.observations) else None,
+                    _encode(entry.evidence),
+                )
                 for entry in entries
             ],
         )
-        sql.executemany("DELETE FROM evidence WHERE id = ?", [(id_,) for entry in entries for id_ in entry.absorbed_ids])
+        sql.executemany(
+            "DELETE FROM evidence WHERE id = ?", [(id_,) for entry in entries for id_ in entry.absorbed_ids]
+        )
 
     def _revise(self, entries: list[_Entry], pool: str | None, settle: bool) -> None:
-        old_ids = [id_ for entry in entries if not entry.is_new or entry.absorbed_ids for id_ in (entry.id, *entry.absorbed_ids)]
+        old_ids = [
+            id_
+            for entry in entries
+            if not entry.is_new or entry.absorbed_ids
+            for id_ in (entry.id, *entry.absorbed_ids)
+        ]
         old_runs, old_jobs = RUNS.current(self.ledger, old_ids), JOBS.current(self.ledger, old_ids)
         pools = dict(self.ledger.rows("SELECT name, pool FROM schedds WHERE pool IS NOT NULL"))
-        run_revision, job_revision = Revision(RUNS), Revision(JOBS)
+        run_revision, job_revision = Revision(RUNS, self.ledger), Revision(JOBS, self.ledger)
         unsettled: dict[int, str | None] = {}
         for entry in entries:
             job, runs = reconcile(entry.evidence, self.rules)
@@ -188,7 +217,7 @@ class Recorder:
 
 
 def note_schedd(ledger: Ledger, name: str, pool: str | None) -> str | None:
-    """Returns the schedd's pool tag. It stays as first given, since a changed tag would make every point a new one."""
+    """Returns the schedd's pool tag. It stays as first given: a changed tag would make every point a new one."""
     with ledger.transaction() as sql:
         sql.execute(
             "INSERT INTO schedds (name, pool) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET pool = ? WHERE pool IS NULL",

@@ -15,7 +15,9 @@ def prune(ledger: Ledger, before_time: int, *, needs_delivery: bool = True) -> i
     pruned = 0
     while True:
         with ledger.transaction() as sql:
-            runs_id, jobs_id = (delivered_id(ledger, name) if needs_delivery else _ALL_DELIVERED for name in ("runs", "jobs"))
+            runs_id, jobs_id = (
+                delivered_id(ledger, name) if needs_delivery else _ALL_DELIVERED for name in ("runs", "jobs")
+            )
             # Roll-ups are made from runs, so runs stay until theirs are up to date.
             first_stale_day = ledger.value("SELECT min(day) FROM stale_days") if needs_delivery else None
             cutoff = before_time if first_stale_day is None else min(before_time, first_stale_day * SECONDS_PER_DAY)

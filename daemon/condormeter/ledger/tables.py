@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct, structs
 
 from condormeter.ledger.database import IN_LIST, Ledger, as_list
+from condormeter.ledger.outbox import offered_id
 from condormeter.model.records import Job, Run
 
 NS_PER_SECOND = 10**9
@@ -31,6 +32,7 @@ class Row(Struct, Generic[R], gc=False):
     id: int | None
     evidence_id: int
     stamp_ns: int | None
+    first_id: int | None
     superseded: bool
     record: R
 
@@ -58,12 +60,17 @@ class Table(Generic[R]):
         self.name = name
         self.kind: type[R] = kind
         self.columns = ", ".join(f'"{field}"' for field in kind.__struct_fields__)
-        places = ", ".join("?" * (len(kind.__struct_fields__) + 4))
-        self.insert = f"INSERT INTO {name} (evidence_id, stamp_ns, superseded, recorded_time, {self.columns}) VALUES ({places})"
+        places = ", ".join("?" * (len(kind.__struct_fields__) + 5))
+        own_columns = "evidence_id, stamp_ns, first_id, superseded, recorded_time"
+        self.insert = f"INSERT INTO {name} ({own_columns}, {self.columns}) VALUES ({places})"
 
     def select(self, ledger: Ledger, condition: str, *parameters: object) -> list[Row[R]]:
-        query = f"SELECT id, evidence_id, stamp_ns, superseded, {self.columns} FROM {self.name} WHERE {condition}"
-        return [Row(row[0], row[1], row[2], row[3], self.kind(*row[4:])) for row in ledger.rows(query, *parameters)]
+        query = (
+            f"SELECT id, evidence_id, stamp_ns, first_id, superseded, {self.columns} FROM {self.name} WHERE {condition}"
+        )
+        return [
+            Row(row[0], row[1], row[2], row[3], row[4], self.kind(*row[5:])) for row in ledger.rows(query, *parameters)
+        ]
 
     def stream(self, ledger: Ledger, condition: str, parameters: Any = (), order: str = "end_time") -> Iterator[R]:
         """For a connection that no other thread uses."""
@@ -83,8 +90,9 @@ RUNS, JOBS = Table("runs", Run), Table("jobs", Job)
 class Revision(Generic[R]):
     """The changes to one table in one transaction."""
 
-    def __init__(self, table: Table[R]) -> None:
+    def __init__(self, table: Table[R], ledger: Ledger) -> None:
         self.table: Table[R] = table
+        self._offered_id = offered_id(ledger, table.name)
         self.removed: list[Row[R]] = []
         self.added: list[Row[R]] = []
         self._unstamped: list[Row[R]] = []
@@ -93,7 +101,7 @@ class Revision(Generic[R]):
         """Make `records` the job's rows. Returns whether one of them has ended but is not published yet."""
         waits = False
         for record, is_settled, old in zip(records, settled, _pair(records, old_rows), strict=True):
-            stamp_ns = old.stamp_ns if old else None
+            stamp_ns = old.stamp_ns if old and (old.record == record or self._may_be_in_influx(old)) else None
             publish = is_settled and stamp_ns is None and record.has_ended
             waits = waits or (record.has_ended and stamp_ns is None and not publish)
             if old is not None:
@@ -101,22 +109,29 @@ class Revision(Generic[R]):
                 if old.record == record and old.evidence_id == evidence_id and not publish:
                     continue
                 self.removed.append(old)
-            self.added.append(row := Row(None, evidence_id, stamp_ns, False, record))
+            first_id = old.first_id or old.id if old and stamp_ns is not None else None
+            self.added.append(Row(None, evidence_id, stamp_ns, first_id, False, record))
             if publish:
-                self._unstamped.append(row)
+                self._unstamped.append(self.added[-1])
         for old in old_rows:
             self.removed.append(old)
-            if old.stamp_ns is not None:
-                self.added.append(Row(None, evidence_id, old.stamp_ns, True, old.record))
+            if self._may_be_in_influx(old):
+                self.added.append(Row(None, evidence_id, old.stamp_ns, old.first_id or old.id, True, old.record))
         return waits
 
+    def _may_be_in_influx(self, row: Row[R]) -> bool:
+        return row.stamp_ns is not None and (row.first_id or row.id or 0) <= self._offered_id
+
     def write(self, ledger: Ledger) -> None:
-        self._stamp(ledger)
         now = int(time.time())
         ledger.sql.executemany(f"DELETE FROM {self.table.name} WHERE id = ?", [(row.id,) for row in self.removed])
+        self._stamp(ledger)
         ledger.sql.executemany(
             self.table.insert,
-            [(row.evidence_id, row.stamp_ns, row.superseded, now, *structs.astuple(row.record)) for row in self.added],
+            [
+                (row.evidence_id, row.stamp_ns, row.first_id, row.superseded, now, *structs.astuple(row.record))
+                for row in self.added
+            ],
         )
 
     def _stamp(self, ledger: Ledger) -> None:
@@ -125,7 +140,9 @@ class Revision(Generic[R]):
             return {(row.stamp_ns, series_of(row.record)) for row in rows}
 
         natural_stamps_ns = [natural_stamp_ns(row.record) for row in self._unstamped]
-        taken = stored(natural_stamps_ns)
+        taken = stored(natural_stamps_ns) | {
+            (row.stamp_ns, series_of(row.record)) for row in self.added if row.stamp_ns
+        }
         for row, stamp_ns in zip(self._unstamped, natural_stamps_ns, strict=True):
             row.stamp_ns, series = stamp_ns, series_of(row.record)
             while (row.stamp_ns, series) in taken:

@@ -23,10 +23,12 @@ _SHARED = {
     "measured_core_seconds": "measured_core_seconds",
     "gpu_seconds": "wall_seconds * gpus",
     "hs06_seconds": "wall_seconds * cores * hs06_per_core",
+    "hs06_core_seconds": "CASE WHEN hs06_per_core NOTNULL THEN wall_seconds * cores END",
     "energy_wh": "energy_wh",
     "energy_core_seconds": "CASE WHEN energy_wh NOTNULL THEN wall_seconds * cores END",
     "co2_grams": "co2_grams",
 }
+_ENDS = "SELECT (SELECT min(end_time) FROM {0}), (SELECT max(end_time) FROM {0})"
 
 Key = tuple[Any, ...]
 """The start of a period, then the values of the grouping expressions."""
@@ -43,6 +45,7 @@ class Usage(Struct):
     measured_core_seconds: float | None = None
     gpu_seconds: float | None = None
     hs06_seconds: float | None = None
+    hs06_core_seconds: float | None = None
     energy_wh: float | None = None
     energy_core_seconds: float | None = None
     co2_grams: float | None = None
@@ -68,16 +71,33 @@ class UsageQuery(Struct, frozen=True):
     parameters: dict[str, object] = {}
 
 
+def stage_open_runs(ledger: Ledger, open_runs: Iterable[Run]) -> None:
+    """Put them into a temporary table, `open_runs`, for the same SQL as serves ended runs."""
+    ledger.sql.execute(f"CREATE TEMP TABLE IF NOT EXISTS open_runs AS SELECT {RUNS.columns} FROM runs WHERE false")
+    ledger.sql.execute("DELETE FROM open_runs")
+    places = ", ".join("?" * len(Run.__struct_fields__))
+    ledger.sql.executemany(f"INSERT INTO open_runs VALUES ({places})", map(structs.astuple, open_runs))
+
+
+def recorded_span(ledger: Ledger, open_runs: list[Run], since_time: int, until_time: int) -> tuple[int, int]:
+    """The part of a period in which there are records, with the second after the last."""
+    (first_end, last_end), longest_seconds = ledger.rows(_ENDS.format("runs"))[0], ledger.get(LONGEST_RUN, int, 0)
+    first_start = ledger.value(
+        "SELECT min(start_time) FROM runs WHERE end_time <= ?", (first_end or 0) + longest_seconds
+    )
+    times = [first_start, last_end, *ledger.rows(_ENDS.format("jobs"))[0]]
+    known = [*filter(None, times), *(time for run in open_runs for time in (run.start_time, run.end_time))]
+    first_time = min(max(since_time, min(known, default=0)), until_time - 1)
+    return first_time, max(first_time + 1, min(until_time, max(known, default=0) + 1))
+
+
 def sum_usage(ledger: Ledger, query: UsageQuery, open_runs: Iterable[Run] = ()) -> defaultdict[Key, Usage]:
     """Runs and jobs are counted in the period in which they end. Needs a connection that no other thread uses."""
     sql, edges = ledger.sql, query.edges
     sql.execute("CREATE TEMP TABLE IF NOT EXISTS periods (first INTEGER PRIMARY KEY, stop INTEGER)")
-    sql.execute(f"CREATE TEMP TABLE IF NOT EXISTS open_runs AS SELECT {RUNS.columns} FROM runs WHERE false")
     sql.execute("DELETE FROM periods")
-    sql.execute("DELETE FROM open_runs")
     sql.executemany("INSERT INTO periods VALUES (?, ?)", pairwise(edges))
-    places = ", ".join("?" * len(Run.__struct_fields__))
-    sql.executemany(f"INSERT INTO open_runs VALUES ({places})", map(structs.astuple, open_runs))
+    stage_open_runs(ledger, open_runs)
     parameters = query.parameters | {
         "since": edges[0],
         "until": edges[-1],

@@ -14,7 +14,9 @@ def in_time_order(ads: list[Observation]) -> list[Observation]:
     if len(ads) < 2:
         return ads
     # The encoding breaks ties, so that the order of arrival never does.
-    return sorted(ads, key=lambda ad: (ad.start_time or 0, ad.is_stopped, ad.seen_time or 0, ad.source, msgpack.encode(ad)))
+    return sorted(
+        ads, key=lambda ad: (ad.start_time or 0, ad.is_stopped, ad.seen_time or 0, ad.source, msgpack.encode(ad))
+    )
 
 
 def group_attempts(ads_in_order: list[Observation]) -> list[Attempt]:

@@ -137,7 +137,11 @@ class Observation(Struct, array_like=True, gc=False):
     @property
     def total_cpu_seconds(self) -> float | None:
         """CPU of all runs, where HTCondor's figure can be trusted: a reconnect adds the same CPU twice."""
-        if self.total_user_cpu_seconds is None or self.reconnects or self.universe in (LOCAL, GRID, PARALLEL, SCHEDULER):
+        if (
+            self.total_user_cpu_seconds is None
+            or self.reconnects
+            or self.universe in (LOCAL, GRID, PARALLEL, SCHEDULER)
+        ):
             return None
         return self.total_user_cpu_seconds + (self.total_system_cpu_seconds or 0)
 
@@ -200,6 +204,7 @@ class JobLog(Struct, array_like=True, gc=False):
     dag_node: str | None = None
     dagman_id: int | None = None
     counted_elsewhere: bool = False
+    is_dagman: bool = False
 
     @property
     def submit_time(self) -> int | None:

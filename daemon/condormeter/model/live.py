@@ -5,7 +5,7 @@ from sys import intern
 from msgspec import Struct
 
 from condormeter.model.energy import EnergyModel, watts_per_core
-from condormeter.model.evidence import ACTIVE_STATUSES, SUSPENDED, TRANSFERRING_OUTPUT, Observation
+from condormeter.model.evidence import ACTIVE_STATUSES, SUSPENDED, TRANSFERRING_OUTPUT, Observation, job_key
 from condormeter.model.reconcile import as_json
 from condormeter.model.records import MIB, SECONDS_PER_HOUR, Run, product, ratio, to_bytes
 from condormeter.model.sample import Sample, read_sample, suspended_until
@@ -58,6 +58,10 @@ class LiveRun(Struct, array_like=True, gc=False):
     def from_log(cls, run: Run) -> "LiveRun":
         """A log has no CPU figure until a run ends."""
         return cls(0, run.cluster, run.proc, run.start_time, run.owner, run.group, run.batch, run.host, cores=run.cores)
+
+    @property
+    def key(self) -> int:
+        return job_key(self.cluster, self.proc)
 
     @property
     def job_id(self) -> str:
@@ -144,8 +148,8 @@ def follow(
         to_bytes(ad.gpu_memory_mib, MIB),
         to_bytes(ad.requested_memory_mib, MIB),
         to_bytes(ad.resident_kib, 1024),
-        machine and machine.hs06_per_core,
-        machine and watts_per_core(machine),
+        machine.hs06_per_core if machine else None,
+        watts_per_core(machine) if machine else None,
         as_json(ad.tags),
         as_json(ad.fields),
         0.0 if is_first_run else ad.total_wall_seconds or 0.0,

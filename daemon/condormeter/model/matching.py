@@ -49,7 +49,11 @@ def is_same_job(one: Evidence, other: Evidence) -> bool:
         return False
     if first.submit_time is not None and second.submit_time is not None:
         ended = [life for life in (first, second) if life.has_ended]
-        return not ended or bool(shift) or max(first.last_time, second.last_time) <= ended[0].last_time + _END_SLACK_SECONDS
+        return (
+            not ended
+            or bool(shift)
+            or max(first.last_time, second.last_time) <= ended[0].last_time + _END_SLACK_SECONDS
+        )
     earlier, later = sorted((first, second), key=lambda life: (life.first_time, life.submit_time is None))
     if later.submit_time is not None:
         return False

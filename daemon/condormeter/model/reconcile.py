@@ -12,7 +12,6 @@ from condormeter.model.evidence import (
     COMPLETED,
     HELD,
     REMOVED,
-    SCHEDULER,
     STATUS_NAMES,
     UNIVERSE_NAMES,
     Evidence,
@@ -45,7 +44,8 @@ def reconcile(evidence: Evidence, rules: Rules) -> tuple[Job | None, list[Run]]:
     job = _job_from_ad(_last_word(ads)) if ads else Job(cluster=logs[0].cluster, proc=logs[0].proc)
     runs = runs_from_ads(ads)
     story = _add_logs(job, runs, logs, has_ads=bool(ads)) if logs else None
-    if ads and ads[0].universe == SCHEDULER:
+    if job.universe == "scheduler":
+        job.cores = 0.0
         for run in runs:
             run.cores, run.cpu_seconds, run.measured_core_seconds = 0.0, None, None
     if job.dag_node and not job.job_type:
@@ -103,6 +103,8 @@ def _add_logs(job: Job, runs: list[Run], logs: list[JobLog], *, has_ads: bool) -
     for name in ("schedd", "owner", "batch", "dag", "dag_node", "dagman_id"):
         if getattr(job, name) is None:
             setattr(job, name, min(filter(None, map(attrgetter(name), logs)), default=None))
+    if not has_ads and any(log.is_dagman for log in logs):
+        job.universe = "scheduler"
     submit_times = [log.submit_time for log in logs]
     if job.submit_time is None:
         job.submit_time = min(filter(None, submit_times), default=None)

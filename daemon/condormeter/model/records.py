@@ -65,7 +65,7 @@ class Record(Struct, gc=False):
 class Run(Record, gc=False):
     start_time: int = 0
     booked_end_time: int | None = None
-    """The end by the schedd's accounts. History keeps it after the epoch record is gone, so points are stamped with it."""
+    """The end by the schedd's accounts. It outlives the epoch record, so points are stamped with it."""
     system_cpu_seconds: float | None = None
     gpu_usage: float | None = None
     hs06_per_core: float | None = None

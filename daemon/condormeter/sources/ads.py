@@ -1,5 +1,6 @@
 """Read a job ad into an Observation."""
 
+import posixpath
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -20,6 +21,7 @@ from condormeter.model.evidence import (
     SiteValue,
     Source,
 )
+from condormeter.sources.options import AdOptions
 
 MAX_TEXT_CHARACTERS = 1024
 _MAX_PARENTS_CHARACTERS = 2**20
@@ -92,19 +94,6 @@ class UnreadableAdError(ValueError):
     pass
 
 
-class AdOptions(msgspec.Struct, frozen=True):
-    """The settings that bear on reading ads, light enough to send to a worker."""
-
-    machine_attributes: tuple[str, str, str | None] = ("HS06PerSlot", "HS06perWatt", None)
-    cores_expression: str | None = None
-    tags: dict[str, str] = {}
-    number_fields: dict[str, str] = {}
-    text_fields: dict[str, str] = {}
-    job_type_attribute: str | None = None
-    counts_routed_copy: bool = True
-    known_schedds: frozenset[str] = frozenset()
-
-
 def as_json(ad: classad2.ClassAd) -> str:
     """One call for the whole ad is three times faster than one for each attribute."""
     try:
@@ -142,6 +131,10 @@ def text(value: object) -> str | None:
 
 def host_name(slot_name: object) -> str | None:
     return text(slot_name.rpartition("@")[2]) if isinstance(slot_name, str) else None
+
+
+def dag_name(nodes_log: object) -> str | None:
+    return text(posixpath.normpath(nodes_log).removesuffix(".nodes.log")) if isinstance(nodes_log, str) else None
 
 
 def accounting_group(values: Values) -> str | None:
@@ -228,7 +221,7 @@ class AdReader:
         observation.group = accounting_group(values)
         if node := text(get("dagnodename")):
             observation.dag_node = node
-            observation.dag = (text(get("dagmannodeslog")) or "").removesuffix(".nodes.log") or None
+            observation.dag = dag_name(get("dagmannodeslog"))
             if len(observation.dag_parents or "") > _MAX_PARENTS_CHARACTERS:
                 observation.dag_parents = None
         if self.options.job_type_attribute:
@@ -291,7 +284,11 @@ def _date(observation: Observation, values: Values) -> None:
         was_held = observation.last_status == HELD
         observation.reason = text(get("vacatereason") or (was_held and (get("lastholdreason") or get("holdreason"))))
     wall_seconds = observation.last_wall_seconds or observation.total_wall_seconds
-    if observation.start_time is None and wall_seconds and (end := observation.completion_time or observation.seen_time):
+    if (
+        observation.start_time is None
+        and wall_seconds
+        and (end := observation.completion_time or observation.seen_time)
+    ):
         observation.start_time = max(1, end - round(wall_seconds))
         observation.last_wall_seconds = wall_seconds
 
@@ -305,7 +302,9 @@ def _validated(row: list[Any]) -> Observation:
     for index, field_type in enumerate(_FIELD_TYPES):
         value = row[index]
         try:
-            row[index] = msgspec.convert(int(value) if type(value) is float and value.is_integer() else value, field_type)
+            row[index] = msgspec.convert(
+                int(value) if type(value) is float and value.is_integer() else value, field_type
+            )
         except msgspec.ValidationError:
             if index < _REQUIRED_FIELDS:
                 raise UnreadableAdError(f"the ad has no valid {_COPIED.get(_FIELDS[index], 'job id')}") from None

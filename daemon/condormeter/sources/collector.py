@@ -11,7 +11,17 @@ from condormeter.model.records import MIB
 from condormeter.model.totals import Capacity, Slot, pool_capacity
 from condormeter.sources.ads import amount, read_values
 
-_SLOT_ATTRIBUTES = ["Name", "Machine", "State", "PartitionableSlot", "BackfillSlot", "Draining", "Cpus", "Memory", "GPUs"]
+_SLOT_ATTRIBUTES = [
+    "Name",
+    "Machine",
+    "State",
+    "PartitionableSlot",
+    "BackfillSlot",
+    "Draining",
+    "Cpus",
+    "Memory",
+    "GPUs",
+]
 _SLOT_KEYS = frozenset(name.lower() for name in _SLOT_ATTRIBUTES)
 
 

@@ -12,8 +12,9 @@ import htcondor2
 from msgspec import Struct
 
 from condormeter.model.evidence import Source
-from condormeter.sources.ads import AdOptions, AdReader, amount, read_values
+from condormeter.sources.ads import AdReader, amount, read_values
 from condormeter.sources.collector import ScheddAddress
+from condormeter.sources.options import AdOptions
 from condormeter.sources.queue import AdBatch, in_batches, slice_of
 
 _CURSOR_RECORDS = 8

@@ -9,10 +9,19 @@ import classad2
 import htcondor2
 import msgspec
 
-from condormeter.model.evidence import COMPLETED, HELD, IDLE, PARALLEL, REMOVED, Observation, Source, job_key, split_job_key
+from condormeter.model.evidence import (
+    COMPLETED,
+    HELD,
+    IDLE,
+    PARALLEL,
+    REMOVED,
+    Observation,
+    Source,
+    job_key,
+    split_job_key,
+)
 from condormeter.model.totals import WaitingJobs
 from condormeter.sources.ads import (
-    AdOptions,
     AdReader,
     UnreadableAdError,
     accounting_group,
@@ -22,12 +31,16 @@ from condormeter.sources.ads import (
     text,
 )
 from condormeter.sources.collector import ScheddAddress
+from condormeter.sources.options import AdOptions
 
 BATCH_ADS = 2500
+STOP_SECONDS = 3600
 
 _RUNNING = "(JobStatus == 2 || JobStatus > 5)"
 # A held, removed or completed job keeps its slot until its shadow has gone. The hour guards against a stale date.
-ON_A_SLOT = f"({_RUNNING} || (JobStatus > 2 && ShadowBday isnt undefined && EnteredCurrentStatus > time() - 3600))"
+ON_A_SLOT = (
+    f"({_RUNNING} || (JobStatus > 2 && ShadowBday isnt undefined && EnteredCurrentStatus > time() - {STOP_SECONDS}))"
+)
 
 
 class _Pulse(msgspec.Struct, gc=False):
@@ -55,6 +68,7 @@ class AdBatch(msgspec.Struct):
     """MessagePack crosses to the daemon several times faster than pickled structs do."""
     fingerprints: list[int]
     faults: list[str]
+    schedd_time: int | None
 
     def observations(self) -> list[Observation]:
         return _decode_observations(self.encoded)
@@ -69,7 +83,7 @@ class Pulses(msgspec.Struct):
 def in_batches(ads: list[classad2.ClassAd], reader: AdReader, source: Source) -> Iterator[AdBatch]:
     """Empties `ads` from its end, to give memory back early."""
     while ads:
-        observations, fingerprints, faults = [], [], []
+        observations, fingerprints, faults, schedd_time = [], [], [], None
         for ad in ads[-BATCH_ADS:]:
             try:
                 values = read_values(ad, reader.wanted)
@@ -77,9 +91,12 @@ def in_batches(ads: list[classad2.ClassAd], reader: AdReader, source: Source) ->
             except (UnreadableAdError, msgspec.DecodeError, RecursionError) as error:
                 faults.append(str(error))
             else:
-                fingerprints.append(crc32(_encode(list(map(values.get, _CHANGING_KEYS)))) if source is Source.QUEUE else 0)
+                schedd_time = values.get("servertime")
+                fingerprints.append(
+                    crc32(_encode(list(map(values.get, _CHANGING_KEYS)))) if source is Source.QUEUE else 0
+                )
         del ads[-BATCH_ADS:]
-        yield AdBatch(_encode(observations), fingerprints, faults)
+        yield AdBatch(_encode(observations), fingerprints, faults, schedd_time if type(schedd_time) is int else None)
 
 
 def slice_of(index: int, count: int) -> str:
@@ -95,7 +112,9 @@ def any_of(keys: Iterable[int]) -> str:
 
 def stopped_since(schedd_time: int) -> str:
     """Jobs off their slot with something to record. Jobs that merely wait are never fetched."""
-    worth_recording = "JobCurrentStartDate isnt undefined || JobStatus == 4 || (DAGManJobId isnt undefined && NumHolds > 0)"
+    worth_recording = (
+        "JobCurrentStartDate isnt undefined || JobStatus == 4 || (DAGManJobId isnt undefined && NumHolds > 0)"
+    )
     clock_stepped_back = f"time() < {schedd_time}"
     return f"(!{ON_A_SLOT} && (EnteredCurrentStatus >= {schedd_time} || {clock_stepped_back}) && ({worth_recording}))"
 
@@ -106,7 +125,7 @@ def count_jobs(schedd: ScheddAddress, constraints: list[str]) -> Iterator[int]:
         yield int(summary[0]["Jobs"])
 
 
-def read_jobs(schedd: ScheddAddress, options: AdOptions, constraint: str, *, running_only: bool) -> Iterator[AdBatch]:
+def read_jobs(schedd: ScheddAddress, options: AdOptions, constraint: str, running_only: bool) -> Iterator[AdBatch]:
     reader = AdReader(options)
     ads = schedd.connect().query(constraint, reader.running_attributes if running_only else reader.attributes)
     yield from in_batches(ads, reader, Source.QUEUE)

@@ -1,0 +1,3 @@
+from condormeter.cli.main import main
+
+main()

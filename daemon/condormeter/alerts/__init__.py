@@ -1,0 +1,1 @@
+"""Judge running jobs, keep the state of alerts, and notify."""

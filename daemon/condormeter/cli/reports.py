@@ -1,0 +1,259 @@
+"""The commands that report."""
+
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import typer
+from typer import Argument, Option
+
+from condormeter.cli.common import (
+    EXIT_INCOMPLETE,
+    LogFlags,
+    Place,
+    Pools,
+    Since,
+    Until,
+    find_zone,
+    import_files,
+    parse_period,
+    say,
+    with_option_groups,
+)
+from condormeter.errors import CondormeterError
+from condormeter.ledger.database import Ledger
+
+if TYPE_CHECKING:
+    from condormeter.config import Settings
+    from condormeter.model.workflows import DagLayout
+    from condormeter.reports.report import Report
+    from condormeter.reports.selection import Selection
+
+app = typer.Typer(
+    no_args_is_help=True,
+    help="Answer questions from the ledger, or straight from HTCondor's files.",
+    epilog="Example: condormeter report usage --by group --since 30d",
+)
+
+Format = StrEnum("Format", ["table", "csv", "json"])
+WasteGroup = StrEnum("WasteGroup", ["owner", "batch", "group"])
+Unit = StrEnum("Unit", ["hour", "day", "month"])
+
+
+@dataclass
+class ReportFlags(LogFlags, Place):
+    sources: Annotated[
+        list[Path] | None,
+        Option(
+            "--from",
+            metavar="PATH",
+            help="Read this file or directory, or - for standard input, and not the ledger. Repeatable.",
+        ),
+    ] = None
+    format: Annotated[Format, Option(case_sensitive=False, help="CSV and JSON have every key.")] = Format.table
+    section: Annotated[str | None, Option(metavar="NAME", help="One of a report's tables, in full.")] = None
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also write a self-contained page with charts.")] = None
+    since: Since = None
+    until: Until = None
+    timezone: Annotated[
+        str | None, Option(metavar="ZONE", help="For dates, days and months; UTC unless configured.")
+    ] = None
+    owner: Annotated[str | None, Option(metavar="NAME", help="Only this owner's jobs.")] = None
+    group: Annotated[str | None, Option(metavar="NAME", help="Only this accounting group's.")] = None
+    schedd: Annotated[str | None, Option(metavar="NAME", help="Only this schedd's.")] = None
+
+
+class _Context(NamedTuple):
+    ledger: Ledger
+    selection: "Selection"
+    settings: "Settings"
+    layouts: "list[DagLayout]"
+
+    @property
+    def site_keys(self) -> list[str]:
+        site = self.settings.attributes
+        return [*site.tags, *site.number_fields, *site.text_fields]
+
+
+def _show(
+    flags: ReportFlags, build: Callable[[_Context], "Report"], job: tuple[int, int] | None = None, **overrides: Any
+) -> None:
+    from condormeter.reports.selection import Selection
+
+    settings = flags.settings(**overrides)
+    zone = find_zone(flags.timezone) if flags.timezone else settings.timezone
+    selection = Selection(zone, *parse_period(flags.since, flags.until, zone), flags.owner, flags.group, flags.schedd)
+    layouts, losses = [], 0
+    with ExitStack() as stack:
+        if flags.sources or overrides.get("pools"):
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="condormeter-")))
+            ledger = stack.enter_context(Ledger(scratch, durable=False))
+        else:
+            ledger = stack.enter_context(Ledger(settings.state_dir, read_only=True))
+        if flags.sources:
+            summary = import_files(ledger, settings, flags.sources, flags)
+            layouts, losses = summary.layouts, summary.lost_records
+        if overrides.get("pools"):
+            from condormeter.service.direct import ask_pools
+
+            losses += ask_pools(ledger, settings, flags.schedd, job, say)
+        ledger.sql.execute("BEGIN")  # One moment, while the daemon writes on.
+        _write(flags, build, _Context(ledger, selection, settings, layouts))
+    if losses:
+        say(f"Incomplete: {losses} records, files or schedds were left out.")
+        raise typer.Exit(EXIT_INCOMPLETE)
+
+
+def _write(flags: ReportFlags, build: Callable[[_Context], "Report"], context: _Context) -> None:
+    from condormeter.reports import output
+    from condormeter.reports.selection import coverage_notes
+
+    report = build(context)
+    section = output.choose_section(report, flags.section)
+    report.notes += coverage_notes(context.ledger, context.selection)
+    if flags.html:
+        from condormeter.reports.html import render
+
+        flags.html.write_text(render(report, context.selection), encoding="utf-8")
+    if flags.format == Format.table:
+        output.write_tables(report, section if flags.section else None, context.selection, sys.stdout)
+    else:
+        (output.write_json if flags.format == Format.json else output.write_csv)(section, sys.stdout)
+        for line in report.findings + report.notes:
+            say(line)
+    sys.stdout.flush()
+
+
+@app.command(epilog="Example: condormeter report running --pool cm.example.org --owner alice")
+@with_option_groups
+def running(flags: ReportFlags, pools: Pools = None) -> None:
+    """Jobs that run now, with their current run's wall time and efficiency. With --pool it needs no daemon."""
+    from condormeter.reports.listings import running_report
+
+    _show(flags, lambda at: running_report(at.ledger, at.selection, at.site_keys, at.settings.rules), pools=pools)
+
+
+@app.command(epilog="Example: condormeter report runs --since yesterday --format csv")
+@with_option_groups
+def runs(flags: ReportFlags) -> None:
+    """Every run that has ended, with its host and outcome."""
+    from condormeter.reports.listings import runs_report
+
+    _show(flags, lambda at: runs_report(at.ledger, at.selection, at.site_keys))
+
+
+@app.command(epilog="Example: condormeter report jobs --from /var/lib/condor/spool/history")
+@with_option_groups
+def jobs(
+    flags: ReportFlags,
+    unfinished: Annotated[bool, Option("--unfinished", help="Also jobs on record that have not ended.")] = False,
+) -> None:
+    """One accounting line for each job that has ended."""
+    from condormeter.reports.listings import jobs_report
+
+    _show(flags, lambda at: jobs_report(at.ledger, at.selection, at.site_keys, unfinished=unfinished))
+
+
+@app.command(epilog="Example: condormeter report usage --by group,owner --since 2026-11 --until 2026-12")
+@with_option_groups
+def usage(
+    flags: ReportFlags,
+    by: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KEYS",
+            help="Any of owner (the default), group, schedd, host, pool, batch, job_type, day, month, or a site tag.",
+        ),
+    ] = None,
+) -> None:
+    """Core-hours, CPU, GPUs and energy. A run that crosses a period's edge is split."""
+    from condormeter.reports.usage import usage_report
+
+    keys = list(dict.fromkeys(" ".join(by or []).lower().replace(",", " ").split())) or ["owner"]
+    _show(
+        flags,
+        lambda at: usage_report(at.ledger, at.selection, keys, list(at.settings.attributes.tags), at.settings.rules),
+    )
+
+
+@app.command(epilog="Example: condormeter report efficiency --by batch --since yesterday --until today")
+@with_option_groups
+def efficiency(
+    flags: ReportFlags, by: Annotated[WasteGroup, Option(case_sensitive=False, help="Whom to rank.")] = WasteGroup.owner
+) -> None:
+    """Who wastes most, and what their jobs should have asked for."""
+    from condormeter.reports.efficiency import efficiency_report
+
+    _show(flags, lambda at: efficiency_report(at.ledger, at.selection, by.value, at.settings.rules))
+
+
+@app.command(epilog="Example: condormeter report dag --from my-workflow/ --html profile.html")
+@with_option_groups
+def dag(
+    flags: ReportFlags,
+    name: Annotated[str | None, Argument(help="The DAG's name, or the id of any of its DAGMan jobs.")] = None,
+    apart: Annotated[bool, Option("--apart", help="Do not merge resubmissions.")] = False,
+    type_pattern: Annotated[
+        str | None, Option(metavar="REGEX", help="The job type is its first group in the node's name.")
+    ] = None,
+    type_attribute: Annotated[
+        str | None, Option(metavar="NAME", help="The job type is this attribute; needs --from job ads.")
+    ] = None,
+) -> None:
+    """A workflow's time by job type, its critical path and its bottleneck. Sections: types, critical_path, slowest."""
+    from condormeter.reports.dag import DagChoice, dag_report
+
+    if type_attribute and not flags.sources:
+        raise CondormeterError(
+            "the ledger does not keep that attribute: set dag.job_type_attribute, or give --from history files"
+        )
+    _show(
+        flags,
+        lambda at: dag_report(at.ledger, at.selection, DagChoice(name, apart, at.layouts), at.settings.rules),
+        dag={"job_type_pattern": type_pattern, "job_type_attribute": type_attribute},
+    )
+
+
+@app.command(epilog="Example: condormeter report capacity --since 180d --html capacity.html")
+@with_option_groups
+def capacity(
+    flags: ReportFlags,
+    by: Annotated[Unit | None, Option(case_sensitive=False, help="The length of a row's period.")] = None,
+    cores: Annotated[
+        float | None, Option(min=1, max=1e9, help="Plan against this capacity, and not the polled one.")
+    ] = None,
+) -> None:
+    """Demand against capacity, queue waits, and the trend. Sections: periods, waits, slots, summary."""
+    from condormeter.reports.capacity import capacity_report
+
+    _show(
+        flags, lambda at: capacity_report(at.ledger, at.selection, by.value if by else None, at.settings.rules, cores)
+    )
+
+
+@with_option_groups
+def job(
+    job_id: Annotated[str, Argument(metavar="ID", help="As in 1234.0, or a GlobalJobId.")],
+    flags: ReportFlags,
+    pools: Pools = None,
+) -> None:
+    """One job, run by run, with a verdict. With --pool it needs no daemon. Sections: runs, job."""
+    from condormeter.reports.job import job_report
+
+    parts = re.fullmatch(r"(?:(.+)#)?(\d{1,9})(?:\.(\d{1,9}))?(?(1)#\d+)", job_id.strip())
+    if parts is None:
+        raise CondormeterError(f"{job_id!r} is not a job id such as 1234.0")
+    flags.schedd = parts[1] or flags.schedd
+    cluster, proc = int(parts[2]), int(parts[3] or 0)
+    _show(
+        flags,
+        lambda at: job_report(at.ledger, at.selection, cluster, proc, at.settings.rules),
+        (cluster, proc),
+        pools=pools,
+    )

@@ -1,0 +1,1 @@
+"""Questions to the ledger, answered as tables, CSV, JSON or HTML."""

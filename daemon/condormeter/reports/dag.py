@@ -1,0 +1,271 @@
+"""`report dag`: where a workflow's time went, by job type and along its critical path."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from heapq import nlargest
+
+from msgspec import Struct, structs
+
+from condormeter.errors import CondormeterError
+from condormeter.ledger.dags import DagRecords
+from condormeter.ledger.database import Ledger
+from condormeter.model.critical_path import CriticalPath, Node, Step, critical_path, gather_nodes
+from condormeter.model.job_types import job_type
+from condormeter.model.reconcile import Rules
+from condormeter.model.records import Job, Run, ratio
+from condormeter.model.workflows import DagLayout, Workflow, find_workflows, has_succeeded
+from condormeter.reports.dag_charts import dag_charts, run_seconds, sparkline
+from condormeter.reports.report import Report, Row, Section, hours, percentile
+from condormeter.reports.selection import Selection
+from condormeter.text import duration
+
+_SLOWEST_PER_TYPE = 3
+_SHOWN_SLOWEST = 10
+_SHOWN_STEPS = 25
+_TYPE_COLUMNS = {
+    "job_type": "Job type",
+    "nodes": "Nodes",
+    "runs": "Runs",
+    "retries": "Retries",
+    "failures": "Failures",
+    "wall_seconds": "Run time",
+    "median_wall_seconds": "Median",
+    "p95_wall_seconds": "95%",
+    "max_wall_seconds": "Longest",
+    "histogram": "0 to longest",
+    "idle_seconds": "Idle",
+    "held_seconds": "Held",
+    "cpu_efficiency": "Effic.",
+    "memory_bytes": "Memory",
+    "core_hours_share": "Core-h share",
+}
+_STEP_COLUMNS = {
+    "dag_node": "Node",
+    "job_type": "Job type",
+    "start_time": "From",
+    "waiting_seconds": "Waiting",
+    "running_seconds": "Running",
+    "lost_seconds": "Lost attempts",
+}
+_SLOWEST_COLUMNS = {
+    "dag_node": "Node",
+    "job_type": "Job type",
+    "job_id": "Job",
+    "host": "Host",
+    "wall_seconds": "Run time",
+}
+_WORKFLOW_COLUMNS = {
+    "dag": "DAG",
+    "owner": "Owner",
+    "dagman_id": "DAGMan id",
+    "start_time": "Start",
+    "end_time": "Last event",
+    "nodes": "Nodes",
+    "submissions": "Submissions",
+}
+
+
+class DagChoice(Struct):
+    name: str | None = None
+    """A DAG's file name or path, or the id of any of its DAGMan jobs."""
+    apart: bool = False
+    layouts: list[DagLayout] = []
+
+
+def dag_report(ledger: Ledger, selection: Selection, choice: DagChoice, rules: Rules) -> Report:
+    records = DagRecords(ledger, selection.condition, selection.parameters, rules)
+    jobs = [job for job in records.jobs if selection.admits(job.owner, job.group, job.schedd)]
+    everything = find_workflows(jobs, choice.layouts, apart=choice.apart)
+    workflows = [
+        each
+        for each in everything
+        if each.end_time >= selection.since_time
+        and each.start_time < selection.until_time
+        and _is_named(each, choice.name)
+    ]
+    if not workflows:
+        raise CondormeterError(
+            f"no DAG is called {choice.name}; leave the name out for a list"
+            if choice.name
+            else "there are no DAG nodes among these records"
+        )
+    if len(workflows) > 1:
+        section = Section.of("workflows", "", list(map(_workflow_row, workflows)), _WORKFLOW_COLUMNS)
+        return Report(
+            "Workflows", [section], notes=["To profile one, add its name or DAGMan id: condormeter report dag ID"]
+        )
+    (workflow,) = workflows
+    pattern = rules.job_type_pattern
+    types = {
+        id(job): job_type(job.dag_node or "", pattern) if pattern else job.job_type or "node" for job in workflow.jobs
+    }
+    nodes = gather_nodes(workflow, records.runs_by_job(workflow.jobs), types)
+    by_type: defaultdict[str, list[Node]] = defaultdict(list)
+    for node in nodes.values():
+        if not node.is_sub_dag:
+            by_type[node.job_type].append(node)
+    path = critical_path(nodes, choice.layouts)
+    rows = _type_rows(workflow, by_type)
+    steps = [_step_row(step) for step in path.steps] if path else []
+    slowest = [row for name, members in by_type.items() for row in _slowest(name, members)]
+    slowest.sort(key=lambda row: -row["wall_seconds"])
+    longest = {id(row) for row in nlargest(_SHOWN_STEPS, steps, key=lambda row: row["end_time"] - row["start_time"])}
+    path_title = "Critical path" + (
+        f": its {_SHOWN_STEPS} longest steps of {len(steps):,}" if len(steps) > _SHOWN_STEPS else ""
+    )
+    sections = [
+        Section(
+            "types",
+            "By job type",
+            rows,
+            [key for key in (rows[0] if rows else _TYPE_COLUMNS) if key != "histogram"],
+            _TYPE_COLUMNS,
+        ),
+        structs.replace(
+            Section.of("critical_path", path_title, steps, _STEP_COLUMNS),
+            brief=[row for row in steps if id(row) in longest],
+        ),
+        structs.replace(
+            Section.of("slowest", "Slowest runs", slowest, _SLOWEST_COLUMNS), brief=slowest[:_SHOWN_SLOWEST]
+        ),
+    ]
+    ranked = {row["job_type"]: by_type[row["job_type"]] for row in rows}
+    findings = _findings(workflow, rows, path)
+    return Report(f"DAG {workflow.dag}", sections, findings, _notes(workflow, path), lambda: dag_charts(ranked, path))
+
+
+def _is_named(workflow: Workflow, name: str | None) -> bool:
+    if name is None:
+        return True
+    if cluster := re.fullmatch(r"(\d{1,10})(?:\.0)?", name):
+        return int(cluster[1]) in workflow.dagman_ids
+    paths = {job.dag or "" for job in workflow.jobs}
+    ends = (f"/{name.lstrip('/')}", f"/{name.lstrip('/')}.dag")
+    return any(f"/{path}".endswith(ends) for path in paths) or any(job.batch == name for job in workflow.jobs)
+
+
+def _workflow_row(workflow: Workflow) -> Row:
+    first, ids = workflow.jobs[0], workflow.dagman_ids
+    return {
+        "dag": workflow.dag,
+        "schedd": first.schedd,
+        "owner": first.owner,
+        "dagman_id": ids[0] if ids else None,
+        "start_time": workflow.start_time,
+        "end_time": workflow.end_time,
+        "nodes": len({(job.dag, job.dag_node) for job in workflow.jobs if job.universe != "scheduler"}),
+        "submissions": workflow.submissions,
+    }
+
+
+def _total(amounts: Iterable[float | None]) -> float | None:
+    known = [amount for amount in amounts if amount is not None]
+    return sum(known) if known else None
+
+
+def _type_rows(workflow: Workflow, by_type: dict[str, list[Node]]) -> list[Row]:
+    rows: list[Row] = [{"dag": workflow.dag, "job_type": name} | _describe(nodes) for name, nodes in by_type.items()]
+    core_hours = _total(row["core_hours"] for row in rows)
+    for row in rows:
+        row["core_hours_share"] = ratio(row["core_hours"], core_hours)
+    return sorted(rows, key=lambda row: (-(row["wall_seconds"] or 0), row["job_type"]))
+
+
+def _describe(nodes: list[Node]) -> Row:
+    runs: list[Run] = [run for node in nodes for run in node.runs]
+    jobs: list[Job] = [job for node in nodes for job in node.jobs]
+    seconds = run_seconds(nodes)
+    wait_seconds, held_seconds = _total(run.wait_seconds for run in runs), _total(run.held_seconds for run in runs)
+    return {
+        "nodes": len(nodes),
+        "unfinished_nodes": sum(not node.jobs[-1].has_ended for node in nodes),
+        "runs": sum(run.attempts for run in runs),
+        "retries": sum(len({job.cluster for job in node.jobs}) - 1 for node in nodes),
+        "failures": sum(job.has_ended and not has_succeeded(job) for job in jobs),
+        "wall_seconds": _total(run.wall_seconds for run in runs),
+        "median_wall_seconds": (seconds[(len(seconds) - 1) // 2] + seconds[len(seconds) // 2]) / 2 if seconds else None,
+        "p95_wall_seconds": percentile(seconds, 95),
+        "max_wall_seconds": percentile(seconds, 100),
+        "histogram": sparkline(seconds),
+        "idle_seconds": None if wait_seconds is None else wait_seconds - (held_seconds or 0),
+        "held_seconds": held_seconds,
+        "cpu_seconds": _total(run.cpu_seconds for run in runs),
+        "cpu_efficiency": ratio(
+            _total(run.measured_cpu_seconds for run in runs), _total(run.measured_core_seconds for run in runs)
+        ),
+        "memory_bytes": max(filter(None, (run.memory_bytes for run in runs)), default=None),
+        "requested_memory_bytes": max(filter(None, (run.requested_memory_bytes for run in runs)), default=None),
+        "core_hours": hours(_total(run.core_seconds for run in runs)),
+    }
+
+
+def _slowest(name: str, nodes: list[Node]) -> list[Row]:
+    runs = ((node.name, run) for node in nodes for run in node.runs if run.wall_seconds)
+    return [
+        {
+            "dag_node": node,
+            "job_type": name,
+            "job_id": run.job_id,
+            "host": run.host,
+            "wall_seconds": run.wall_seconds,
+            "outcome": run.outcome,
+        }
+        for node, run in nlargest(_SLOWEST_PER_TYPE, runs, key=lambda pair: pair[1].wall_seconds or 0)
+    ]
+
+
+def _step_row(step: Step) -> Row:
+    names = ("start_time", "end_time", "waiting_seconds", "running_seconds", "lost_seconds")
+    return {"dag_node": step.node.name, "job_type": step.node.job_type} | {name: getattr(step, name) for name in names}
+
+
+def _findings(workflow: Workflow, rows: Sequence[Row], path: CriticalPath | None) -> list[str]:
+    nodes, unfinished = (sum(row[key] for row in rows) for key in ("nodes", "unfinished_nodes"))
+    took = f"has taken {{}} so far, and {unfinished:,} are unfinished" if unfinished else "took {}"
+    findings = [f"This workflow of {nodes:,} nodes {took.format(duration(workflow.end_time - workflow.start_time))}."]
+    total_seconds = path.steps[-1].end_time - path.steps[0].start_time if path and path.steps else 0
+    if path and total_seconds:
+        parts: Counter[tuple[str, str]] = Counter()
+        for step in path.steps:
+            for part in ("waiting", "running", "lost"):
+                parts[part, step.node.job_type] += getattr(step, f"{part}_seconds")
+        shares = {
+            name: sum(each for (part, _), each in parts.items() if part == name) / total_seconds
+            for name in ("waiting", "running", "lost")
+        }
+        findings.append(
+            "Its critical path was {waiting:.0%} waiting, {running:.0%} running and {lost:.0%} lost attempts.".format(
+                **shares
+            )
+        )
+        (part, name), seconds = parts.most_common(1)[0]
+        cause = {
+            "waiting": f"{name} waiting to run",
+            "running": f"the run time of {name}",
+            "lost": f"lost attempts of {name}",
+        }[part]
+        findings.append(
+            f"The bottleneck is {cause}: {duration(seconds)}, or {seconds / total_seconds:.0%} of the path."
+        )
+    elif rows and rows[0]["wall_seconds"]:
+        findings.append(f"{rows[0]['job_type']} took most run time.")
+    return findings
+
+
+def _notes(workflow: Workflow, path: CriticalPath | None) -> list[str]:
+    notes = []
+    if workflow.submissions > 1:
+        doubt = (
+            f" {workflow.doubtful_nodes} nodes ran again although their job had succeeded, so this may be a rerun."
+            if workflow.doubtful_nodes
+            else ""
+        )
+        notes.append(f"{workflow.submissions} submissions were merged as rescues; --apart keeps them apart.{doubt}")
+    if path is None:
+        notes.append("No dependencies are known, so there is no critical path. Give --from the DAG's directory.")
+    elif path.inferred_links:
+        notes.append(
+            f"{path.inferred_links} links of the critical path were inferred from timing, for lack of parents."
+        )
+    return notes

@@ -1,0 +1,124 @@
+"""Which records a report covers, and how it divides time."""
+
+import re
+from collections.abc import Callable
+from datetime import datetime, timedelta, tzinfo
+from zoneinfo import ZoneInfo
+
+from dateutil import parser
+from dateutil.relativedelta import relativedelta
+from msgspec import Struct
+
+from condormeter.errors import CondormeterError
+from condormeter.ledger.database import Ledger
+from condormeter.ledger.gaps import open_gaps
+from condormeter.ledger.recorder import PRUNED_UNTIL
+from condormeter.text import iso_time
+
+END_OF_TIME = 2**33 + 1
+_AGO = re.compile(r"(\d{1,6}(?:\.\d+)?) ?([smhdwy])")
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400, "y": 365 * 86_400}
+_DAY_AND_MONTH = re.compile(r"(\d\d?)[-/.](\d\d?)[-/.]\d{2,4}\b")
+_STEPS = {"hour": relativedelta(hours=1), "day": relativedelta(days=1), "month": relativedelta(months=1)}
+_MAX_NAMED_SCHEDDS = 12
+
+
+class Selection(Struct, frozen=True):
+    zone: ZoneInfo
+    since_time: int = 0
+    until_time: int = END_OF_TIME
+    owner: str | None = None
+    group: str | None = None
+    schedd: str | None = None
+
+    @property
+    def condition(self) -> str:
+        """SQL for all but the times. It takes `parameters`."""
+        names = [name for name in ("owner", "group", "schedd") if getattr(self, name) is not None]
+        return " AND ".join(f'"{name}" = :{name}' for name in names) or "true"
+
+    @property
+    def parameters(self) -> dict[str, object]:
+        return {
+            "owner": self.owner,
+            "group": self.group,
+            "schedd": self.schedd,
+            "since": self.since_time,
+            "until": self.until_time,
+        }
+
+    def admits(self, owner: str | None, group: str | None, schedd: str | None) -> bool:
+        return self.owner in (None, owner) and self.group in (None, group) and self.schedd in (None, schedd)
+
+    def local(self, unix_time: float, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
+        return datetime.fromtimestamp(unix_time, self.zone).strftime(pattern)
+
+    def edges(self, unit: str, first_time: int, last_time: int) -> list[int]:
+        """The calendar's hours, days or months between two times, cut off at both."""
+        moment = datetime.fromtimestamp(first_time, self.zone).replace(minute=0, second=0)
+        if unit == "hour":
+            return [first_time, *range(int(moment.timestamp()) + 3600, last_time, 3600), last_time]
+        moment = moment.replace(hour=0, day=1 if unit == "month" else moment.day)
+        edges = [first_time]
+        while (edge := int((moment := moment + _STEPS[unit]).timestamp())) < last_time:
+            edges.append(edge)
+        return [*edges, last_time]
+
+
+def fitting_unit(seconds: float) -> str:
+    return "hour" if seconds <= 3 * 86_400 else "day" if seconds <= 100 * 86_400 else "month"
+
+
+def parse_time(text: str, now: datetime) -> int:
+    """`now` carries the time zone. A date means its first second, and a month its first day."""
+    text = text.strip().lower()
+    midnight = now.replace(hour=0, minute=0, second=0, microsecond=0)
+    if named := {"now": now, "today": midnight, "yesterday": midnight - timedelta(days=1)}.get(text):
+        return int(named.timestamp())
+    if ago := _AGO.fullmatch(text):
+        return max(0, int(now.timestamp() - float(ago[1]) * _UNIT_SECONDS[ago[2]]))
+    if re.fullmatch(r"\d{9,10}", text):
+        return int(text)
+    if (both := _DAY_AND_MONTH.match(text)) and max(int(both[1]), int(both[2])) <= 12 and int(both[1]) != int(both[2]):
+        raise CondormeterError(f"{text!r} is ambiguous, as either number may be the month; write it as YYYY-MM-DD")
+    try:
+        if not re.search(r"\d{4}", text) and not both:
+            raise ValueError(text)
+        moment = parser.parse(text.upper(), default=midnight.replace(month=1, day=1), tzinfos=_known_offset(now))
+        return min(END_OF_TIME, max(0, int(moment.timestamp())))
+    except (ValueError, OverflowError):
+        raise CondormeterError(
+            f"{text!r} is not a time; write 2026-11-03, 2026-11-03T14:00, 2026-11, yesterday, 12h or 30d"
+        ) from None
+
+
+def _known_offset(now: datetime) -> Callable[[str, int], tzinfo | int | None]:
+    def resolve(name: str | None, offset_seconds: int | None) -> tzinfo | int | None:
+        if name and offset_seconds is None:
+            raise ValueError(name)  # Abbreviations such as CST name several zones.
+        return now.tzinfo if offset_seconds is None else offset_seconds
+
+    return resolve
+
+
+def coverage_notes(ledger: Ledger, selection: Selection) -> list[str]:
+    """What the reader must know to trust the numbers."""
+    names = [
+        name for (name,) in ledger.rows("SELECT name FROM schedds ORDER BY name") if selection.schedd in (None, name)
+    ]
+    more = f" and {len(names) - _MAX_NAMED_SCHEDDS} more" if len(names) > _MAX_NAMED_SCHEDDS else ""
+    period = f" From {selection.local(selection.since_time)}." if selection.since_time else ""
+    period += f" Before {selection.local(selection.until_time)}." if selection.until_time < END_OF_TIME else ""
+    notes = [
+        f"Schedds: {', '.join(names[:_MAX_NAMED_SCHEDDS]) or 'none named'}{more}. Time zone: {selection.zone}.{period}"
+    ]
+    notes += [
+        f"Incomplete: {gap.schedd} had forgotten its {gap.kind} for {gap.span}."
+        for gap in open_gaps(ledger)
+        if gap.schedd in names
+        and (gap.before_time or 0) >= selection.since_time
+        and (gap.after_time or 0) < selection.until_time
+    ]
+    if (pruned_time := ledger.get(PRUNED_UNTIL, int, 0)) > selection.since_time:
+        notes.append(f"Incomplete: the ledger has pruned jobs that ended by {iso_time(pruned_time)}.")
+    return notes

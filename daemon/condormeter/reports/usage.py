@@ -1,0 +1,142 @@
+"""`report usage`: who ran how much."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+from msgspec import json, structs
+
+from condormeter.errors import CondormeterError
+from condormeter.ledger.database import Ledger
+from condormeter.ledger.live import open_runs
+from condormeter.ledger.usage import Usage, UsageQuery, recorded_span, sum_usage
+from condormeter.model.reconcile import Rules
+from condormeter.model.records import Run, ratio
+from condormeter.reports.report import Chart, Report, Row, Section, TimeChart, hours
+from condormeter.reports.selection import Selection, fitting_unit
+
+_COLUMNS = ("owner", "group", "schedd", "host", "pool", "batch", "job_type")
+_PERIODS = {"day": "%Y-%m-%d", "month": "%Y-%m"}
+_LOST = ("evicted", "held", "failed", "removed", "interrupted")
+_CHARTED_SERIES = 7
+
+
+def usage_report(
+    ledger: Ledger, selection: Selection, by: Sequence[str], site_tags: Sequence[str], rules: Rules
+) -> Report:
+    periods = [name for name in _PERIODS if name in by]
+    groups = {name: _expression(ledger, name, site_tags) for name in by if name not in _PERIODS}
+    going = list(open_runs(ledger, rules))
+    edges = [selection.since_time, selection.until_time]
+    if periods:
+        edges = selection.edges(periods[0], *recorded_span(ledger, going, *edges))
+    usage = sum_usage(
+        ledger, UsageQuery(edges, list(groups.values()), selection.condition, selection.parameters), going
+    )
+    rows, total = [], Usage()
+    for (first_time, *names), amounts in sorted(
+        usage.items(), key=lambda item: (item[0][0], -(item[1].core_seconds or 0))
+    ):
+        if amounts.runs or amounts.jobs or amounts.core_seconds:
+            keys = dict(zip(groups, names, strict=True)) | {
+                name: selection.local(first_time, _PERIODS[name]) for name in periods
+            }
+            rows.append({name: keys[name] for name in by} | _figures(amounts))
+            total.add(structs.asdict(amounts).items())
+    shown = {name: name.replace("_", " ").capitalize() for name in by} | {
+        "jobs": "Jobs",
+        "runs": "Runs",
+        "core_hours": "Core-h",
+        "cpu_hours": "CPU-h",
+        "cpu_efficiency": "Effic.",
+        "gpu_hours": "GPU-h",
+        "hs06_hours": "HS06-h",
+        "energy_wh": "Est. Wh",
+        "energy_coverage": "Covers",
+        "lost_core_hours": "Lost core-h",
+        "provisional_core_hours": "Provisional",
+    }
+    sections = [Section("usage", "", rows, [*by, *_figures(total)], shown)]
+    charts = partial(_charts, ledger, selection, next(iter(groups.values()), "owner"), going)
+    return Report("Usage", sections, _summary(total) if rows else [], charts=charts)
+
+
+def _expression(ledger: Ledger, name: str, site_tags: Sequence[str]) -> str:
+    if name in _COLUMNS:
+        return f'"{name}"'
+    newest_tags = json.decode(ledger.value("SELECT tags FROM runs ORDER BY id DESC LIMIT 1") or "{}")
+    if name not in (known := sorted({*site_tags, *newest_tags})):
+        raise CondormeterError(f"--by {name}: choose from {', '.join([*_COLUMNS, *_PERIODS, *known])}")
+    return f"json_extract(tags, '$.{name}')"
+
+
+def _figures(usage: Usage) -> Row:
+    lost = {f"{kind}_core_hours": getattr(usage, f"{kind}_core_seconds") / 3600 for kind in _LOST}
+    return {
+        "jobs": usage.jobs,
+        "runs": usage.runs,
+        "core_hours": hours(usage.core_seconds) if usage.runs else hours(usage.core_seconds or 0),
+        "cpu_hours": hours(usage.cpu_seconds),
+        "cpu_efficiency": ratio(usage.measured_cpu_seconds, usage.measured_core_seconds),
+        "measured_cpu_hours": hours(usage.measured_cpu_seconds),
+        "measured_core_hours": hours(usage.measured_core_seconds),
+        "gpu_hours": hours(usage.gpu_seconds),
+        "hs06_hours": hours(usage.hs06_seconds),
+        "hs06_coverage": ratio(usage.hs06_core_seconds or 0, usage.core_seconds),
+        "energy_wh": usage.energy_wh,
+        "energy_coverage": ratio(usage.energy_core_seconds or 0, usage.core_seconds),
+        "co2_grams": usage.co2_grams,
+        "lost_core_hours": sum(lost.values()),
+        **lost,
+        "provisional_core_hours": usage.provisional_core_seconds / 3600,
+    }
+
+
+def _summary(total: Usage) -> list[str]:
+    row = _figures(total)
+    efficiency = "unknown" if row["cpu_efficiency"] is None else f"{row['cpu_efficiency']:.1%}"
+    lines = [
+        f"In all: {total.jobs:,} jobs, {total.runs:,} runs, {row['core_hours'] or 0:,.2f} core-hours; "
+        f"efficiency {efficiency}."
+    ]
+    if row["lost_core_hours"]:
+        parts = [f"{row[f'{kind}_core_hours']:,.2f} {kind}" for kind in _LOST if row[f"{kind}_core_hours"]]
+        lines.append(f"Core-hours lost to runs that did not complete: {', '.join(parts)}.")
+    if total.provisional_core_seconds:
+        lines.append(f"{row['provisional_core_hours']:,.2f} core-hours are provisional: those runs are still going.")
+    if total.energy_wh is None:
+        lines.append(
+            "Energy is unknown: no run has machine benchmarks. energy.default_watts_per_core gives an estimate."
+        )
+    else:
+        co2 = "" if total.co2_grams is None else f" ({total.co2_grams / 1000:,.3f} kg of CO2)"
+        lines.append(
+            f"Energy is an estimate: {total.energy_wh / 1000:,.3f} kWh{co2}, "
+            f"covering {row['energy_coverage'] or 0:.1%} of core-hours."
+        )
+    return lines
+
+
+def _charts(ledger: Ledger, selection: Selection, expression: str, going: list[Run]) -> list[Chart]:
+    first_time, last_time = recorded_span(ledger, going, selection.since_time, selection.until_time)
+    unit = fitting_unit(last_time - first_time)
+    edges = selection.edges(unit, first_time, last_time)
+    usage = sum_usage(ledger, UsageQuery(edges, [expression], selection.condition, selection.parameters), going)
+    sizes: Counter[str | None] = Counter()
+    for (_, name), amounts in usage.items():
+        sizes[name] += round(amounts.core_seconds or 0)
+    largest = [name for name, _ in sizes.most_common(_CHARTED_SERIES)]
+    places = {edge: index for index, edge in enumerate(edges)}
+
+    def series(amount_name: str, divisor: float) -> dict[str, Sequence[float | None]]:
+        values = {name or "none": [0.0] * (len(edges) - 1) for name in [*largest, "all others"][: len(sizes)]}
+        for (edge, name), amounts in usage.items():
+            values[(name or "none") if name in largest else "all others"][places[edge]] += (
+                getattr(amounts, amount_name) or 0
+            ) / divisor
+        return dict(values)
+
+    charts: list[Chart] = [TimeChart("Usage over time", f"core-hours per {unit}", edges, series("core_seconds", 3600))]
+    if any(amounts.energy_wh for amounts in usage.values()):
+        charts.append(TimeChart("Estimated energy over time", f"kWh per {unit}", edges, series("energy_wh", 1000)))
+    return charts

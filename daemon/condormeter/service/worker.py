@@ -1,0 +1,41 @@
+"""A worker process: it runs the generator functions that the daemon sends, and sends back what they yield."""
+
+import fcntl
+import gc
+import os
+import select
+import signal
+import sys
+from multiprocessing.connection import Connection
+
+
+def die_with_parent(lifeline_fd: int) -> None:
+    """The kernel kills this process when the pipe's other end closes, even while the bindings hold the GIL."""
+    fcntl.fcntl(lifeline_fd, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline_fd, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline_fd, fcntl.F_SETFL, os.O_ASYNC)
+    if select.select([lifeline_fd], [], [], 0)[0]:
+        sys.exit()
+
+
+def serve(connection: Connection) -> None:
+    import condormeter.sources.history  # noqa: F401 - loads the bindings before the first call needs them
+
+    gc.disable()  # Ads come by the 100,000 and form no cycles, and a worker is replaced regularly.
+    while True:
+        try:
+            function, arguments = connection.recv()
+        except EOFError:
+            return
+        try:
+            for item in function(*arguments):
+                connection.send(("item", item))
+        except Exception as error:
+            connection.send(("error", str(error).strip() or type(error).__name__))
+        else:
+            connection.send(("done", None))
+
+
+if __name__ == "__main__":
+    die_with_parent(int(sys.argv[2]))
+    serve(Connection(int(sys.argv[1])))

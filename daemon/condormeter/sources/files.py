@@ -1,0 +1,121 @@
+"""Tell from its content what kind of file HTCondor wrote, and read it."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from condormeter.errors import CondormeterError
+from condormeter.model.evidence import COMPLETED, REMOVED, JobLog, Observation, Source
+from condormeter.model.totals import Slot
+from condormeter.model.workflows import DagLayout
+from condormeter.sources import dag_files, dagman_logs, event_logs
+from condormeter.sources.ad_files import FileAd, read_json_ads, read_long_ads
+from condormeter.sources.ads import AdReader, UnreadableAdError, amount, dag_name, read_values
+from condormeter.sources.collector import read_slot
+from condormeter.sources.input_file import Assumption, BrokenFileError, Fault, InputFile, LogOptions
+from condormeter.sources.options import AdOptions
+
+_JOB_OR_SLOT = re.compile(r"""(?im)^[ \t]*(?:GlobalJobId|ClusterId|JobStatus)[ \t]*=|^MyType = "(?:Machine|Slot)\"""")
+_JSON_JOB_OR_SLOT = re.compile(r'(?i)"(?:GlobalJobId|ClusterId|JobStatus|MyType)"\s*:')
+_SCHEDD = re.compile(r'(?i)GlobalJobId"? *[=:] *"([^"#\n]+)#')
+_DAG_SUFFIX = re.compile(r"(\.nodes\.log|\.dagman\.out)?(\.gz)?$")
+_WANTED_TOO = frozenset({"mytype", "epochadtype", "mycurrenttime", "lastheardfrom"})
+
+
+class SlotReading(msgspec.Struct):
+    time: int
+    slot: Slot
+
+
+Item = Observation | JobLog | SlotReading | DagLayout | Fault | Assumption
+
+
+class UnknownFileError(CondormeterError):
+    pass
+
+
+class FileReader:
+    def __init__(self, ad_options: AdOptions, log_options: LogOptions) -> None:
+        self.ads, self.log_options = AdReader(ad_options), log_options
+        self._wanted = self.ads.wanted | _WANTED_TOO
+
+    def learn_schedds(self, path: Path) -> None:
+        """To know beforehand which grid jobs another of the files accounts for."""
+        self.ads.known_schedds.update(_SCHEDD.findall(InputFile(path).head()))
+
+    def read(
+        self, path: Path, name: str | None = None, on_progress: Callable[[int], None] = lambda _: None
+    ) -> Iterator[Item]:
+        file = InputFile(path, name, on_progress)
+        try:
+            yield from self._choose(file)
+        except BrokenFileError as error:
+            yield Fault(file.name, error.line, error.cause)
+
+    def _choose(self, file: InputFile) -> Iterator[Item]:
+        head = file.head()
+        if not head.strip(" \t\n[]"):
+            # An empty history is a history, and so is the answer to a query that matched nothing.
+            deque(file.lines(), 0)  # It may also be a broken gzip file.
+            return iter(())
+        if head.lstrip()[0] in "[{" and _JSON_JOB_OR_SLOT.search(head):
+            return self._interpret(file, read_json_ads(file))
+        if any(map(event_logs.HEADER.match, head.split("\n", 50)[:50])):
+            return event_logs.read_event_log(file, self.log_options, _dag_of(file))
+        if dagman_logs.SIGNATURE.search(head):
+            return dagman_logs.read_dagman_log(file, self.log_options, _dag_of(file))
+        if _JOB_OR_SLOT.search(head):
+            return self._interpret(file, read_long_ads(file, has_banners="\n***" in head))
+        if dag_files.SIGNATURE.search(head):
+            return iter([dag_files.read_dag_file(file, _dag_of(file))])
+        hint = " It looks like UTF-16 or binary data; HTCondor's files are UTF-8." if "\0" in head else ""
+        raise UnknownFileError(
+            f"{file.name} is not a history file, `-long` or `-json` output, an event log or a DAG's file.{hint}"
+        )
+
+    def _interpret(self, file: InputFile, records: Iterator[FileAd | Fault]) -> Iterator[Item]:
+        for record in records:
+            if isinstance(record, Fault):
+                yield record
+                continue
+            try:
+                if (item := self._read_ad(record)) is not None:
+                    yield item
+            except (UnreadableAdError, msgspec.DecodeError, RecursionError) as error:
+                yield Fault(file.name, record.line, f"{error}; the record was left out")
+
+    def _read_ad(self, record: FileAd) -> Observation | SlotReading | None:
+        values = read_values(record.ad, self._wanted)
+        if values.get("mytype") in ("Machine", "Slot"):
+            time = amount(values.get("mycurrenttime") or values.get("lastheardfrom"))
+            if not time or time > 2**33:
+                raise UnreadableAdError("the slot's ad has no MyCurrentTime")
+            slot = read_slot(record.ad)
+            return SlotReading(int(time), slot) if slot else None
+        if values.get("epochadtype", "EPOCH") != "EPOCH":
+            return None
+        if "epochwritedate" in values:
+            source = Source.EPOCH
+        elif record.banner or ("servertime" not in values and values.get("jobstatus") in (COMPLETED, REMOVED)):
+            source = Source.HISTORY
+        else:
+            source = Source.QUEUE
+        observation = self.ads.interpret(record.ad, values, source)
+        self.ads.known_schedds.add(observation.schedd)
+        return observation
+
+
+def dag_file_beside(path: Path) -> Path:
+    return path.with_name(_DAG_SUFFIX.sub("", path.name, count=1) or path.name)
+
+
+def _dag_of(file: InputFile) -> str:
+    """Where the DAG ran. Its files may have been copied since, so its dagman.out knows better than their path."""
+    dag_file = dag_file_beside(file.path.absolute())
+    for log in (Path(f"{dag_file}.dagman.out"), Path(f"{dag_file}.dagman.out.gz")):
+        if log.is_file() and (found := dagman_logs.NODES_LOG.search(InputFile(log).head())):
+            return dag_name(found[1]) or ""
+    return (dag_name(str(dag_file)) or "") if file.name == str(file.path) else file.name

@@ -1,0 +1,18 @@
+"""Times and foreign text, as people read them."""
+
+import time
+
+
+def iso_time(unix_time: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(unix_time))
+
+
+def duration(seconds: float) -> str:
+    """As condor_q shows it: 1+02:03:04, without the days if there are none."""
+    days, rest = divmod(round(seconds), 86_400)
+    return f"{f'{days}+' if days else ''}{rest // 3600:02}:{rest // 60 % 60:02}:{rest % 60:02}"
+
+
+def printable(text: str) -> str:
+    """A job owner's text must not move a terminal's cursor."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
