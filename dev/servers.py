@@ -94,6 +94,9 @@ class Influx(Server):
             for row in series.get("values", [])
         ]
 
+    def write(self, database, lines):
+        urllib.request.urlopen(f"{self.url}/write?db={database}", lines.encode()).close()
+
     def create(self, database):
         self.query("", f'CREATE DATABASE "{database}"')
         return database

@@ -1,7 +1,9 @@
 """The jobs that every real-pool test shares, and what is done to each while they all run side by side."""
 
+import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 from dev.pool import AP1, AP2
 from dev.servers import wait_until
@@ -26,6 +28,8 @@ GRIDMANAGER_CONTACT_SCHEDD_DELAY = 1
 C_GAHP_CONTACT_SCHEDD_DELAY = 1
 GRIDMANAGER_LOG = $(POOL_DIR)/work/GridmanagerLog.$(USERNAME)
 UNUSED_CLAIM_TIMEOUT = 5
+# A shadow that is not used again keeps its job's id on its command line.
+SHADOW_WORKLIFE = 0
 """
 HOSTILE = 'a b,c=d\\"e\\\\ <i>[red]=1+1'
 
@@ -132,3 +136,11 @@ def play(pool):
         jobs = [*threads.map(staggered, range(len(scripts))), *second.result()]
         dag.result()
     return {job.name: job for job in jobs}
+
+
+def copy_ledger(state_dir, target):
+    """By the method that docs/operations.md gives for a backup."""
+    target.mkdir()
+    with closing(sqlite3.connect(state_dir / "ledger.sqlite3")) as ledger:
+        ledger.execute("VACUUM INTO ?", [str(target / "ledger.sqlite3")])
+    return target

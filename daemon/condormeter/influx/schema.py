@@ -98,6 +98,7 @@ _ALL_FIELDS = [
         for status in ("running", "suspended", "idle", "held", "completed", "removed")
         for unit, kind in dict[str, Kind](jobs="integer", cores="float").items()
     ),
+    Field("waiting_cores", "float", "cores", "The mean over the hour's polls"),
     Field("running_gpus", "float", "GPUs", "GPUs of running jobs"),
     Field("recent_used_cores", "float", "cores", "Numerator of recent efficiency: cores kept busy"),
     Field("recent_measured_cores", "float", "cores", "Its denominator: cores of jobs whose recent use is known"),
@@ -200,6 +201,12 @@ USAGE_DAILY = _measurement("condor_usage_daily", "The same by UTC day.", _ACCOUN
 JOB_TYPE_HOURLY = _measurement(
     "condor_job_type_hourly", "The same by hour, for DAG nodes, by job type.", f"{_ACCOUNT} job_type", _USAGE
 )
+WAITING_HOURLY = _measurement(
+    "condor_waiting_hourly",
+    "Idle jobs' cores, once an hour has passed. Stamped 1 ns into it.",
+    "pool schedd",
+    "waiting_cores",
+)
 ALERT = _measurement(
     "condor_alert",
     "One owner's batch, at each poll while its alert fires and once as it resolves.",
@@ -216,7 +223,20 @@ HEALTH = _measurement(
 PROBE = _measurement(
     "condormeter_probe", "A harmless write, by `check` and to tell a bad line from a failing server.", "", "ok"
 )
-MEASUREMENTS = (RUN, JOB, RUNNING, QUEUE, SLOTS, USAGE_HOURLY, USAGE_DAILY, JOB_TYPE_HOURLY, ALERT, HEALTH, PROBE)
+MEASUREMENTS = (
+    RUN,
+    JOB,
+    RUNNING,
+    QUEUE,
+    SLOTS,
+    USAGE_HOURLY,
+    USAGE_DAILY,
+    JOB_TYPE_HOURLY,
+    WAITING_HOURLY,
+    ALERT,
+    HEALTH,
+    PROBE,
+)
 
 
 @cache

@@ -9,7 +9,7 @@ WAITING_GAUGE = "waiting_cores"
 _LATEST_SLOTS = "latest_slots"
 
 
-def add_readings(ledger: Ledger, source: str, time: float, readings: dict[str, float]) -> None:
+def _add_readings(ledger: Ledger, source: str, time: float, readings: dict[str, float]) -> None:
     hour_time = int(time) // SECONDS_PER_HOUR * SECONDS_PER_HOUR
     with ledger.transaction() as sql:
         sql.executemany(
@@ -19,9 +19,19 @@ def add_readings(ledger: Ledger, source: str, time: float, readings: dict[str, f
         )
 
 
+def note_waiting(ledger: Ledger, schedd: str, time: float, cores: float) -> tuple[int, float] | None:
+    """At the first reading of an hour, returns the start and the mean of the hour that was read before it."""
+    query = "SELECT hour_time, total / readings FROM gauges WHERE name = ? AND source = ? AND hour_time BETWEEN ? AND ?"
+    latest = ledger.rows(
+        f"{query} ORDER BY hour_time DESC LIMIT 1", WAITING_GAUGE, schedd, time - SECONDS_PER_DAY, time
+    )
+    _add_readings(ledger, schedd, time, {WAITING_GAUGE: cores})
+    return next((row for row in latest if row[0] + SECONDS_PER_HOUR <= time), None)
+
+
 def note_slots(ledger: Ledger, pool: str, time: float, capacity: Capacity) -> None:
     with ledger.transaction():
-        add_readings(ledger, pool, time, {name: getattr(capacity, name) for name in CAPACITY_GAUGES})
+        _add_readings(ledger, pool, time, {name: getattr(capacity, name) for name in CAPACITY_GAUGES})
         latest = ledger.get(_LATEST_SLOTS, dict[str, tuple[int, Capacity]], {})
         if pool not in latest or latest[pool][0] <= time:
             ledger.put(_LATEST_SLOTS, latest | {pool: (int(time), capacity)})

@@ -10,7 +10,7 @@ from condormeter.ledger.database import IN_LIST, Ledger, as_list
 from condormeter.ledger.tables import JOBS, RUNS, Revision
 from condormeter.model.chain import suspended_before_latest_run
 from condormeter.model.evidence import COMPLETED, REMOVED, Evidence, JobLog, Observation, job_key
-from condormeter.model.matching import is_same_job
+from condormeter.model.matching import closest, is_same_job
 from condormeter.model.reconcile import Rules, reconcile
 from condormeter.model.records import SECONDS_PER_DAY, Job, Run
 
@@ -63,10 +63,10 @@ class Recorder:
                 if len(matches) > 1 and not all(
                     is_same_job(a.evidence, b.evidence) for a, b in combinations(matches, 2)
                 ):
-                    if evidence.logs:
+                    matches = _narrow(matches, evidence)
+                    if not matches and evidence.logs:
                         result.ambiguous_job_ids.append(f"{evidence.logs[0].cluster}.{evidence.logs[0].proc}")
                         continue
-                    matches = [entry for entry in matches if entry.evidence.observations]
                 if not matches:
                     entries.append(entry := _Entry(next_id, key, evidence, is_new=True))
                     changed[next_id] = entry
@@ -216,12 +216,19 @@ class Recorder:
             self.ledger.put(LONGEST_RUN, longest_seconds)
 
 
+def _narrow(rivals: list[_Entry], evidence: Evidence) -> list[_Entry]:
+    """Of several jobs that the evidence might be about, the one that fits clearly best, if any does."""
+    named = [entry for entry in rivals if entry.evidence.observations and evidence.observations]
+    index = closest([entry.evidence for entry in rivals], evidence)
+    return named or ([] if index is None else [rivals[index]])
+
+
 def note_schedd(ledger: Ledger, name: str, pool: str | None) -> str | None:
     """Returns the schedd's pool tag. It stays as first given: a changed tag would make every point a new one."""
     with ledger.transaction() as sql:
         sql.execute(
-            "INSERT INTO schedds (name, pool) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET pool = ? WHERE pool IS NULL",
-            (name, pool, pool),
+            "INSERT INTO schedds (name, pool) VALUES (?1, ?2) ON CONFLICT DO UPDATE SET pool = ?2 WHERE pool IS NULL",
+            (name, pool),
         )
         tag: str | None = ledger.value("SELECT pool FROM schedds WHERE name = ?", name)
         return tag

@@ -129,20 +129,20 @@ class Revision(Generic[R]):
         ledger.sql.executemany(
             self.table.insert,
             [
-                (row.evidence_id, row.stamp_ns, row.first_id, row.superseded, now, *structs.astuple(row.record))
+                (row.evidence_id, row.stamp_ns, row.first_id, row.superseded, now) + structs.astuple(row.record)  # noqa: RUF005
                 for row in self.added
             ],
         )
 
     def _stamp(self, ledger: Ledger) -> None:
+        def points(rows: list[Row[R]]) -> set[tuple[int | None, tuple[str | None, ...]]]:
+            return {(each.stamp_ns, series_of(each.record)) for each in rows if each.stamp_ns}
+
         def stored(stamps_ns: list[int]) -> set[tuple[int | None, tuple[str | None, ...]]]:
-            rows = self.table.select(ledger, f"stamp_ns {IN_LIST}", as_list(stamps_ns))
-            return {(row.stamp_ns, series_of(row.record)) for row in rows}
+            return points(self.table.select(ledger, f"stamp_ns {IN_LIST}", as_list(stamps_ns)))
 
         natural_stamps_ns = [natural_stamp_ns(row.record) for row in self._unstamped]
-        taken = stored(natural_stamps_ns) | {
-            (row.stamp_ns, series_of(row.record)) for row in self.added if row.stamp_ns
-        }
+        taken = stored(natural_stamps_ns) | points(self.added)
         for row, stamp_ns in zip(self._unstamped, natural_stamps_ns, strict=True):
             row.stamp_ns, series = stamp_ns, series_of(row.record)
             while (row.stamp_ns, series) in taken:
@@ -159,9 +159,9 @@ def _pair(records: list[R], old_rows: list[Row[R]]) -> list[Row[R] | None]:
     free = list(old_rows)
     for is_counterpart in (lambda old, new: old == new, _can_rewrite):
         for index, record in enumerate(records):
-            if pairs[index] is None and (row := next((r for r in free if is_counterpart(r.record, record)), None)):
-                pairs[index] = row
-                free.remove(row)
+            if pairs[index] is None and (found := [each for each in free if is_counterpart(each.record, record)]):
+                pairs[index] = found[0]
+                free.remove(found[0])
     return pairs
 
 

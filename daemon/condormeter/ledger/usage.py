@@ -122,7 +122,7 @@ def sum_usage(ledger: Ledger, query: UsageQuery, open_runs: Iterable[Run] = ()) 
         """
         for row in sql.execute(statement, parameters):
             totals, (outcome, runs, *amounts) = usage[row[:width]], row[width:]
-            totals.runs += runs
+            totals.runs += 0 if outcome == "running" else runs
             totals.add(zip(_SHARED, amounts, strict=True))
             if kind := "provisional" if outcome == "running" else _LOST_AS.get(outcome):
                 totals.add([(f"{kind}_core_seconds", amounts[0])])

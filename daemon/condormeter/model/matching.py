@@ -9,6 +9,7 @@ from condormeter.model.chain import in_time_order
 from condormeter.model.events import merge_events
 from condormeter.model.evidence import COMPLETED, REMOVED, EventKind, Evidence
 
+_EXACT_SECONDS = 2
 _NEAR_SECONDS = 10
 _ZONE_STEP_SECONDS = 900
 _MAX_ZONE_DIFFERENCE_SECONDS = 26 * 3600
@@ -41,10 +42,11 @@ def is_same_job(one: Evidence, other: Evidence) -> bool:
         return False
     shift = zone_error_seconds(second.submit_time, first.submit_time)
     if first.has_ended and second.has_ended:
-        same_end = abs(second.last_time - shift - first.last_time) <= _END_SLACK_SECONDS
-        # A job can be submitted to the queue long after its cluster's QDate, so its end is the better witness.
-        late_is_possible = bool(one.observations or other.observations)
-        return same_end and (late_is_possible or _could_share_submit(first, second, shift))
+        apart_seconds = abs(second.last_time - shift - first.last_time)
+        if _could_share_submit(first, second, shift):
+            return apart_seconds <= _END_SLACK_SECONDS
+        # A job can enter the queue long after its cluster's QDate. Then its end is the only witness.
+        return bool(one.observations or other.observations) and apart_seconds <= _EXACT_SECONDS
     if not _could_share_submit(first, second, shift):
         return False
     if first.submit_time is not None and second.submit_time is not None:
@@ -60,6 +62,18 @@ def is_same_job(one: Evidence, other: Evidence) -> bool:
     if earlier.has_ended:
         return later.last_time <= earlier.last_time + _END_SLACK_SECONDS
     return later.first_time - earlier.last_time <= _MAX_SILENCE_SECONDS
+
+
+def closest(rivals: list[Evidence], evidence: Evidence) -> int | None:
+    """The index of the only rival whose submission and end both agree to the second or two."""
+    own = _life(evidence)
+    exact = [
+        index
+        for index, life in enumerate(map(_life, rivals))
+        if abs((life.submit_time or 0) - (own.submit_time or 0)) <= _EXACT_SECONDS
+        and (not (life.has_ended and own.has_ended) or abs(life.last_time - own.last_time) <= _EXACT_SECONDS)
+    ]
+    return exact[0] if len(exact) == 1 else None
 
 
 def _could_share_submit(first: _Life, second: _Life, shift: int) -> bool:

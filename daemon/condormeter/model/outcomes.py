@@ -9,6 +9,7 @@ from condormeter.model.evidence import (
     REMOVED,
     SCHEDULER,
     Observation,
+    Source,
 )
 
 OUTCOMES = {
@@ -51,7 +52,8 @@ def recorded_outcome(epoch: Observation | None, stopped: Observation | None, *, 
         if stopped.status in (HELD, REMOVED) and stopped.last_status in (*ACTIVE_STATUSES, None):
             return "held" if stopped.status == HELD else "removed"
         held_since = held_since or stopped.last_status == HELD
-    if (ad.vacate_time or 0) >= (ad.start_time or 0):
+    # The time outlives its run, and the next run can start within that second. The code is cleared for each run.
+    if ad.vacate_code or (ad.vacate_time or 0) > (ad.start_time or 0):
         if ad.vacate_code == _VACATED_BY_REMOVAL:
             return "removed"
         is_hold = ad.vacate_code < _FIRST_VACATE_CODE if ad.vacate_code else held_since
@@ -67,7 +69,8 @@ def inferred_outcome(last_seen: Observation, next_run: Observation) -> str:
     """For a run that ended between two polls, from what it left behind in the next run's ad."""
     if (next_run.holds or 0) > (last_seen.holds or 0):
         return "held"
-    if (last_seen.start_time or 0) <= (next_run.vacate_time or 0) <= (next_run.start_time or 0):
+    may_be_its_own = next_run.source is Source.EPOCH or next_run.is_stopped
+    if (last_seen.start_time or 0) < (next_run.vacate_time or 0) <= (next_run.start_time or 0) - may_be_its_own:
         return "evicted"
     if next_run.exit_code and next_run.status in ACTIVE_STATUSES and last_seen.exit_code is None:
         return "failed"

@@ -166,7 +166,9 @@ def _total(amounts: Iterable[float | None]) -> float | None:
 
 def _type_rows(workflow: Workflow, by_type: dict[str, list[Node]]) -> list[Row]:
     rows: list[Row] = [{"dag": workflow.dag, "job_type": name} | _describe(nodes) for name, nodes in by_type.items()]
-    core_hours = _total(row["core_hours"] for row in rows)
+    # A dagman.out gives no cores. A share of the remainder would mislead.
+    is_whole = all(row["core_hours"] is not None or not row["wall_seconds"] for row in rows)
+    core_hours = _total(row["core_hours"] for row in rows) if is_whole else None
     for row in rows:
         row["core_hours_share"] = ratio(row["core_hours"], core_hours)
     return sorted(rows, key=lambda row: (-(row["wall_seconds"] or 0), row["job_type"]))
@@ -176,6 +178,7 @@ def _describe(nodes: list[Node]) -> Row:
     runs: list[Run] = [run for node in nodes for run in node.runs]
     jobs: list[Job] = [job for node in nodes for job in node.jobs]
     seconds = run_seconds(nodes)
+    has_cores = all(run.cores is not None for run in runs if run.wall_seconds and run.has_ended)
     wait_seconds, held_seconds = _total(run.wait_seconds for run in runs), _total(run.held_seconds for run in runs)
     return {
         "nodes": len(nodes),
@@ -196,7 +199,7 @@ def _describe(nodes: list[Node]) -> Row:
         ),
         "memory_bytes": max(filter(None, (run.memory_bytes for run in runs)), default=None),
         "requested_memory_bytes": max(filter(None, (run.requested_memory_bytes for run in runs)), default=None),
-        "core_hours": hours(_total(run.core_seconds for run in runs)),
+        "core_hours": hours(_total(run.core_seconds for run in runs)) if has_cores else None,
     }
 
 

@@ -92,7 +92,7 @@ def parse_time(text: str, now: datetime) -> int:
         ) from None
 
 
-def _known_offset(now: datetime) -> Callable[[str, int], tzinfo | int | None]:
+def _known_offset(now: datetime) -> Callable[[str | None, int | None], tzinfo | int | None]:
     def resolve(name: str | None, offset_seconds: int | None) -> tzinfo | int | None:
         if name and offset_seconds is None:
             raise ValueError(name)  # Abbreviations such as CST name several zones.

@@ -15,6 +15,7 @@ from condormeter.influx.points import point, sample_lines
 from condormeter.ledger import gaps, gauges, outbox
 from condormeter.ledger.database import Ledger
 from condormeter.ledger.recorder import Recorder, note_schedd
+from condormeter.ledger.tables import NS_PER_SECOND
 from condormeter.model.evidence import Source
 from condormeter.model.live import LiveRun
 from condormeter.model.records import MIB
@@ -202,9 +203,11 @@ class ScheddPoller:
                 accounts.update({account: QueueTotals() for account in before if account not in accounts})
                 self.ledger.put(key, present)
             waiting_cores = sum(totals.idle_cores for totals in accounts.values())
-            gauges.add_readings(self.ledger, self.name, time.time(), {gauges.WAITING_GAUGE: waiting_cores})
             lines = [
                 point(schema.QUEUE, (self.pool, self.name, *account), structs.asdict(totals), stamp_ns)
                 for account, totals in accounts.items()
             ]
+            if past := gauges.note_waiting(self.ledger, self.name, time.time(), waiting_cores):
+                hour_ns = past[0] * NS_PER_SECOND + 1
+                lines.append(point(schema.WAITING_HOURLY, (self.pool, self.name), {"waiting_cores": past[1]}, hour_ns))
             services.spool(lines + services.alerts.update(self.pool, self.name, findings, stamp_ns))

@@ -48,7 +48,7 @@ _KINDS = {
 _CHUNK_EVENTS = 1000
 _USAGE = re.compile(r"Usr (\d+) (\d+):(\d+):(\d+), Sys (\d+) (\d+):(\d+):(\d+)")
 _ADDRESS = re.compile(r"<(?:.*[?&]alias=([^&>]+)|\[([^\]]+)\]|([^:>]+))")
-_JOB_ID = re.compile(r"\d+\.\d+")
+_ROUTED_COPY = re.compile(r"(\d+\.\d+)?\s*")
 # Releases before 25 pass over the notes that 25 writes, so the names are taken from the text.
 _NODE = re.compile(r'DAG Node: (.+)|DAGNodeName = "([^"]+)"')
 _BATCH = re.compile(r'JobBatchName = "((?:[^"\\]|\\.)*)"')
@@ -93,7 +93,7 @@ def _cut(file: InputFile, clock: LogClock) -> Iterator[_Raw | Fault]:
                 if header is not None:
                     yield Fault(file.name, first, "the event is cut short, and was left out")
                 header, first, size, is_lost = found, number, 0, False
-                body = [f"{found[1]} (1.0.0) 2000-01-01 00:00:00 {line[found.end() :].rstrip()}"]
+                body = [f"{found[1]} (1.0.0) 2000-01-01 00:00:00 {line[found.end() :]}".rstrip("\n")]
             elif not (line := line.rstrip()):
                 continue
             elif header is None:
@@ -185,7 +185,7 @@ class _Listener:
         return None
 
     def _execute(self, raw: _Raw, event: Event, values: Mapping[str, Any]) -> None:
-        address = str(values.get("ExecuteHost"))
+        address = str(values.get("ExecuteHost", ""))
         found = _ADDRESS.match(address)
         event.host = host_name(values.get("SlotName")) or (found and text(found[1] or found[2] or found[3]))
         if (slot := values.get("ExecuteProps")) is not None:
@@ -198,8 +198,8 @@ class _Listener:
             event.host, event.cores = nodes_event.host, nodes_event.cores
         log = self.logs.add(raw.job_id, event)
         assert log is not None
-        # A routed job "executes" on its copy, and DAGMan runs inside the schedd.
-        log.counted_elsewhere |= bool(_JOB_ID.fullmatch(address))
+        # A routed job "executes" on its copy or on nothing, and DAGMan runs inside the schedd.
+        log.counted_elsewhere |= bool(_ROUTED_COPY.fullmatch(address))
         log.is_dagman |= "sock=schedd" in address or (address == self._submit_hosts.get(raw.job_id) and "?" in address)
 
 

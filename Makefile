@@ -1,0 +1,39 @@
+# The real pool runs in a chroot, so all that touches it needs root.
+BIN := .venv/bin
+DEBIAN_PACKAGES := chromium fonts-dejavu-core git influxdb libfaketime mmdebstrap openssl python3-venv systemd victoria-metrics
+
+.PHONY: test test-full test-faults lint demo bench generated packages
+
+test: lint
+	$(BIN)/pytest
+
+# Adds the long fault run, the image, the wheel, and the lowest versions of the dependencies.
+test-full: DEBIAN_PACKAGES += buildah docker-compose
+test-full: test
+	$(BIN)/pytest -m slow -s
+
+test-faults: .venv/installed
+	$(BIN)/pytest -m slow -s tests/pool/test_chaos.py
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+demo: DEBIAN_PACKAGES := influxdb mmdebstrap python3-venv
+demo: .venv/installed
+	$(BIN)/python -m dev.demo
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks $(ONLY)
+
+generated: .venv/installed
+	$(BIN)/python -m dev.generate
+
+.venv/installed: pyproject.toml | packages
+	python3 -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+packages:
+	@dev/install-packages $(DEBIAN_PACKAGES)

@@ -1,0 +1,52 @@
+"""A throw-away pool and InfluxDB, a few jobs and a DAG, and what the daemon makes of them: `make demo`."""
+
+import os
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+from dev.daemon import Daemon
+from dev.pool import AP1, Pool
+from dev.servers import Influx, wait_until
+from tests import dag_scenario
+from tests.scenario import Job
+
+PAGE = "demo-dag.html"
+
+
+def play(pool):
+    scripts = [
+        lambda: Job(pool, "efficient", "0.9:25").finish(),
+        lambda: Job(pool, "wasteful", "0.2:25", "request_cpus = 4", user="bob").finish(),
+        lambda: Job(pool, "restarted", "0.1:200,0.5:15").after(15).do("condor_vacate_job").finish(),
+        lambda: dag_scenario.play(pool),
+    ]
+    with ThreadPoolExecutor(len(scripts)) as threads:
+        list(threads.map(lambda script: script(), scripts))
+
+
+def main():
+    if os.geteuid() != 0:
+        sys.exit("The demo's pool runs in a chroot, so it needs root: sudo make demo")
+    print("Starting HTCondor and InfluxDB on loopback. The first time, this downloads HTCondor.", flush=True)
+    with tempfile.TemporaryDirectory() as directory, Influx(f"{directory}/influx") as influx, Pool() as pool:
+        influx.create("condormeter")
+        print("Running three jobs and a DAG, for about a minute.", flush=True)
+        with Daemon(directory, pool.address, influx.url, interval_seconds=2) as daemon:
+            play(pool)
+            daemon.await_polls(AP1)
+            wait_until(lambda: daemon.metric("backlog_points") == 0, "delivery")
+        print("\nThe runs, as read back from InfluxDB, and what each job measured itself:\n")
+        print(f"{'job':10} {'outcome':10} cores  wall s  CPU s  efficiency  own wall s  own CPU s")
+        for name in ("efficient", "wasteful", "restarted"):
+            runs = influx.query("condormeter", f"SELECT * FROM condor_run WHERE batch = '{name}' AND attempts > 0")
+            for run, clock in zip(runs, pool.clocks(name), strict=True):
+                figures = "{outcome:10} {cores:5} {wall_seconds:7} {cpu_seconds:6} {cpu_efficiency:11.0%}".format(**run)
+                print(f"{name:10} {figures} {clock['wall']:11.1f} {clock['cpu']:10.1f}")
+        profile = daemon.command("report", "dag", "--html", PAGE)
+        profile.check_returncode()
+        print(f"\n{profile.stdout}\nThe same with charts: {PAGE}")
+
+
+if __name__ == "__main__":
+    main()

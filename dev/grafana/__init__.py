@@ -1,0 +1,1 @@
+"""Generates deploy/grafana. Run `make generated`."""

@@ -1,0 +1,348 @@
+"""What each dashboard shows."""
+
+from dev.grafana import queries as q
+from dev.grafana.layout import SAMPLES, board, choice_variable, graph, listing, number, text_variable
+from dev.grafana.queries import OVER_TIME
+
+NOW = "5m"
+HOURLY = {"measurement": "condor_usage_hourly"}
+BY_TYPE = {"measurement": "condor_job_type_hourly"}
+SLOTS = {"measurement": "condor_slots", "tags": ("pool",)}
+PER_SCHEDD = ("pool", "schedd")
+LOST = [f"{kind}_core_seconds" for kind in ("evicted", "held", "failed", "removed", "interrupted")]
+RUN_FIELDS = '"job_id", "host", "outcome", "wall_seconds", "cores", "cpu_efficiency", "energy_wh", "wait_seconds", "reason", "schedd"'
+SAMPLE_FIELDS = (
+    '"job_id", "owner", "batch", "cores", "wall_seconds", "cpu_efficiency", "recent_cpu_efficiency", "schedd"'
+)
+# A superseded point has no attempts.
+RUNS = f'SELECT {RUN_FIELDS} FROM "condor_run" WHERE "attempts" > 0 AND {q.where()}'
+THE_JOB = '"job_id" =~ /^${job:regex}$/'
+RECENT = "Between each job's two latest CPU figures, as a ratio of sums."
+ENDED = "Runs that have ended, split over time."
+
+
+def overview():
+    return board(
+        "overview",
+        "Pool overview",
+        "24h",
+        [
+            number(
+                "Running cores",
+                "Held by running jobs at the latest poll.",
+                "none",
+                q.gauges(["running_cores"]),
+                last=NOW,
+            ),
+            number("Running jobs", "At the latest poll.", "none", q.gauges(["running_jobs"]), last=NOW),
+            number("Idle jobs", "Waiting for a slot at the latest poll.", "none", q.gauges(["idle_jobs"]), last=NOW),
+            number("CPU efficiency now", RECENT, "percentunit", q.recent_efficiency(), last=NOW),
+            graph(
+                "Running cores by group",
+                "As of each interval's last poll.",
+                "none",
+                q.gauges(["running_cores"], OVER_TIME, "group"),
+                by="group",
+                stacked=True,
+            ),
+            graph(
+                "Jobs by status",
+                "A schedd that did not answer is missing, not zero.",
+                "none",
+                q.gauges(["running_jobs", "idle_jobs", "held_jobs", "suspended_jobs"], OVER_TIME),
+            ),
+            graph(
+                "CPU efficiency by schedd", RECENT, "percentunit", q.recent_efficiency(OVER_TIME, "schedd"), by="schedd"
+            ),
+            listing(
+                "Owners now",
+                "At the latest poll.",
+                "none",
+                q.gauges(["running_jobs", "running_cores", "idle_jobs", "held_jobs"], "owner"),
+                width=12,
+                last=NOW,
+            ),
+        ],
+    )
+
+
+def efficiency():
+    idle = q.derive(
+        {
+            "idle_core_hours": '("measured_core_seconds" - "measured_cpu_seconds") / 3600',
+            "efficiency": '"measured_cpu_seconds" / "measured_core_seconds"',
+        },
+        q.sums(["measured_core_seconds", "measured_cpu_seconds"], "owner", **HOURLY),
+        "owner",
+        given="measured_core_seconds",
+    )
+    worst = f'SELECT top("idle_core_seconds", 25) AS "idle_core_seconds", {SAMPLE_FIELDS} FROM "condor_running" WHERE {q.where()}'
+    alerts = f'SELECT "owner", "batch", "firing", "rules", "jobs", "worst_job_ids", "advice" FROM "condor_alert" WHERE {q.where()} ORDER BY time DESC LIMIT 100'
+    return board(
+        "efficiency",
+        "Efficiency",
+        "24h",
+        [
+            graph(
+                "CPU efficiency by group", RECENT, "percentunit", q.recent_efficiency(OVER_TIME, "group"), by="group"
+            ),
+            graph(
+                "Jobs that break a rule",
+                "As the daemon judges them.",
+                "none",
+                q.gauges(["low_efficiency_jobs", "stalled_jobs", "overuse_jobs"], OVER_TIME),
+            ),
+            listing(
+                "Worst jobs now",
+                "By idle core time. The panel's time range should equal the sample interval.",
+                "none",
+                worst,
+                source=SAMPLES,
+                last=NOW,
+            ),
+            listing("Idle core-hours by owner", f"{ENDED} Overuse offsets idleness here.", "none", idle, width=12),
+            listing("Alerts now", "One row for each poll, newest first.", "none", alerts, width=12, last=NOW),
+        ],
+    )
+
+
+def owner():
+    samples = f'SELECT "cpu_efficiency", "recent_cpu_efficiency" FROM "condor_running" WHERE {THE_JOB} AND {q.where()} GROUP BY "schedd"'
+    return board(
+        "owner",
+        "Owner and job",
+        "7d",
+        [
+            graph(
+                "Cores",
+                "Of the chosen owners.",
+                "none",
+                q.gauges(["running_cores", "idle_cores", "held_cores"], OVER_TIME),
+            ),
+            graph(
+                "CPU efficiency of ended runs", ENDED, "percentunit", q.efficiency(OVER_TIME, **HOURLY), interval="1h"
+            ),
+            listing(
+                "Latest runs", "Click a job id to see that job below.", "none", f"{RUNS} ORDER BY time DESC LIMIT 200"
+            ),
+            listing("The job's runs", "Of the job id above.", "none", f"{RUNS} AND {THE_JOB}", width=12),
+            graph(
+                "The job while it ran",
+                "Over the whole run, and between the two latest figures.",
+                "percentunit",
+                samples,
+                source=SAMPLES,
+            ),
+        ],
+        [text_variable("job", "Job id")],
+    )
+
+
+def accounting():
+    energy = q.derive(
+        {"energy_wh": '"energy_wh"'}, q.sums(["energy_wh", "energy_core_seconds"]), given="energy_core_seconds"
+    )
+    daily_energy = q.derive(
+        {"energy_wh": '"energy_wh"'},
+        q.sums(["energy_wh", "energy_core_seconds"], OVER_TIME, "group"),
+        "group",
+        given="energy_core_seconds",
+    )
+    figures = ["core_seconds", "cpu_seconds", "gpu_seconds", "hs06_seconds"]
+    days = {"stacked": True, "bars": True, "interval": "1d"}
+    return board(
+        "accounting",
+        "Accounting and energy",
+        "30d/d",
+        [
+            number(
+                "Core-hours",
+                f"{ENDED} As `report usage`, without its provisional part.",
+                "none",
+                q.in_hours(["core_seconds"]),
+                5,
+            ),
+            number("Jobs", "That ended.", "none", q.sums(["jobs"]), 4),
+            number(
+                "CPU efficiency", "A ratio of sums, over the runs whose CPU is known.", "percentunit", q.efficiency(), 5
+            ),
+            number("Estimated energy", "From machine benchmarks, for the share shown beside it.", "watth", energy, 5),
+            number(
+                "Core-hours that the energy covers",
+                "The rest has no estimate.",
+                "percentunit",
+                q.ratio("coverage", "energy_core_seconds", "core_seconds"),
+                5,
+            ),
+            graph(
+                "Core-hours by group",
+                ENDED,
+                "none",
+                q.in_hours(["core_seconds"], OVER_TIME, "group"),
+                by="group",
+                **days,
+            ),
+            graph(
+                "Estimated energy by group",
+                "Only runs with machine benchmarks or a default.",
+                "watth",
+                daily_energy,
+                by="group",
+                **days,
+            ),
+            listing(
+                "Usage by owner",
+                f"{ENDED} Each sum is over the runs that have the figure.",
+                "none",
+                q.in_hours(figures, "group", "owner"),
+                width=12,
+            ),
+            graph("Lost core-hours", "Of runs that did not complete.", "none", q.in_hours(LOST, OVER_TIME), **days),
+        ],
+        [choice_variable("rollup", "Sums (hourly, for a zone other than UTC)", "daily", "hourly")],
+        "utc",
+    )
+
+
+def capacity():
+    def mean_cores(name, field):
+        return q.derive({name: f'"{field}" * 1000 / $__interval_ms'}, q.sums([field], OVER_TIME, **HOURLY))
+
+    def means(fields, measurement, tags):
+        inner = f'SELECT {q.columns("mean", fields)} FROM "{measurement}" WHERE {q.where(tags)}{q.group_by(OVER_TIME, *tags)}'
+        return f"SELECT {q.columns('sum', fields)} FROM ({inner}) WHERE $timeFilter{q.group_by(OVER_TIME)}"
+
+    def shares(resource, *names):
+        return means([f"{name}_{resource}" for name in names], **SLOTS)
+
+    return board(
+        "capacity",
+        "Capacity",
+        "90d",
+        [
+            number("Cores", "Present at the latest poll.", "none", q.gauges(["total_cores"], **SLOTS), last=NOW),
+            number(
+                "Claimed",
+                "The share of the cores.",
+                "percentunit",
+                q.ratio("claimed", "claimed_cores", "total_cores", source=q.gauges, **SLOTS),
+                last=NOW,
+            ),
+            number(
+                "Stranded cores",
+                "Free on nodes with no memory left.",
+                "none",
+                q.gauges(["stranded_cores"], **SLOTS),
+                last=NOW,
+            ),
+            number("Waiting cores", "Asked for by idle jobs.", "none", q.gauges(["idle_cores"]), last=NOW),
+            graph(
+                "Demand against capacity",
+                "Mean cores. A run counts once it has ended, so the latest days grow.",
+                "none",
+                shares("cores", "total"),
+                mean_cores("allocated", "core_seconds"),
+                mean_cores("really_used", "cpu_seconds"),
+                means(["waiting_cores"], "condor_waiting_hourly", PER_SCHEDD),
+                interval="1h",
+                width=24,
+            ),
+            graph(
+                "Cores by state",
+                "Means. Free includes stranded.",
+                "none",
+                shares("cores", "claimed", "free", "draining", "stranded"),
+                width=8,
+            ),
+            graph("Memory", "Means.", "bytes", shares("memory_bytes", "total", "claimed"), width=8),
+            graph("GPUs", "Means.", "none", shares("gpus", "total", "claimed"), width=8),
+        ],
+    )
+
+
+def dags():
+    slowest = f'SELECT top("wall_seconds", 25) AS "wall_seconds", "dag_node", "job_type", "host", "job_id", "dag" FROM "condor_run" WHERE "dag_node" != \'\' AND "cores" > 0 AND {q.where()}'
+    return board(
+        "dags",
+        "DAGs by job type",
+        "7d",
+        [
+            graph(
+                "Core-hours by job type",
+                ENDED,
+                "none",
+                q.in_hours(["core_seconds"], OVER_TIME, "job_type", **BY_TYPE),
+                by="job_type",
+                stacked=True,
+                bars=True,
+                interval="1h",
+            ),
+            listing(
+                "CPU efficiency by job type",
+                "A ratio of sums.",
+                "percentunit",
+                q.efficiency("job_type", **BY_TYPE),
+                width=12,
+            ),
+            listing(
+                "Job types",
+                ENDED,
+                "none",
+                q.sums(["jobs", "runs", "core_seconds", *LOST[:3]], "job_type", **BY_TYPE),
+                width=12,
+            ),
+            listing("Slowest nodes", "Reads single runs, so keep the time range short.", "none", slowest, width=12),
+        ],
+    )
+
+
+def health():
+    def latest(function, fields, *by):
+        return f'SELECT {q.columns(function, fields)} FROM "condormeter_health" WHERE {q.where(PER_SCHEDD)}{q.group_by(*by)}'
+
+    errors = f'SELECT "error", "schedd" FROM "condormeter_health" WHERE "up" = 0 AND {q.where(PER_SCHEDD)} ORDER BY time DESC LIMIT 50'
+    return board(
+        "health",
+        "Daemon health",
+        "24h",
+        [
+            listing(
+                "Schedds",
+                "At each one's latest poll.",
+                "none",
+                latest("last", ["up", "ads_read", "ads_skipped", "gaps", "open_gaps"], "schedd"),
+                width=12,
+            ),
+            listing("Failed polls", "Newest first.", "none", errors, width=12),
+            graph(
+                "Poll duration",
+                "The longest in each interval.",
+                "s",
+                latest("max", ["poll_seconds"], OVER_TIME, "schedd"),
+                by="schedd",
+            ),
+            graph(
+                "Ads read",
+                "Whole ads in one poll.",
+                "none",
+                latest("max", ["ads_read"], OVER_TIME, "schedd"),
+                by="schedd",
+            ),
+            graph(
+                "Delivery",
+                "An outage of InfluxDB shows here once it is over.",
+                "none",
+                latest("max", ["backlog_points", "refused_points", "dropped_points"], OVER_TIME),
+            ),
+            graph(
+                "Age of the backlog",
+                "How long the oldest point had waited.",
+                "s",
+                latest("max", ["backlog_age_seconds"], OVER_TIME),
+            ),
+        ],
+    )
+
+
+def all_dashboards():
+    return {make.__name__: make() for make in (overview, efficiency, owner, accounting, capacity, dags, health)}

@@ -1,0 +1,82 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+from pytest import approx
+
+from condormeter.ledger import migrations
+from condormeter.ledger.database import Ledger
+from condormeter.ledger.retention import prune
+from tests.helpers import DAY, HOUR, T0, cli, finished, pick, report, save, succeed
+
+
+@pytest.fixture
+def history(tmp_path):
+    return save(tmp_path / "history", *(finished(HOUR, 60, day + 1, T0 + day * DAY) for day in range(6)))
+
+
+def newer(path):
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA user_version = 99")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (newer, "from a newer release"),
+        (lambda path: path.write_bytes(b"rubbish" * 999), "damaged"),
+        (lambda path: path.write_bytes(path.read_bytes()[:9000]), "damaged"),
+    ],
+)
+def test_a_ledger_that_cannot_be_trusted_is_refused_and_left_alone(tmp_path, history, spoil, message):
+    succeed("import", history, "--state-dir", tmp_path)
+    spoil(path := tmp_path / "ledger.sqlite3")
+    before = path.read_bytes()
+    for command in (["import", history], ["report", "jobs"], ["check"]):
+        result = cli(*command, "--state-dir", tmp_path)
+        assert (result.code, message in result.err + result.out) == (1, True)
+    assert path.read_bytes() == before
+
+
+def test_a_migration_is_whole_or_not_at_all(tmp_path, history):
+    succeed("import", history, "--state-dir", tmp_path)
+    migrations.MIGRATIONS.append("ALTER TABLE runs ADD extra; SELECT no_such_function()")
+    try:
+        assert cli("import", history, "--state-dir", tmp_path).code == 1
+        migrations.MIGRATIONS[-1] = "ALTER TABLE runs ADD extra"
+        assert "upgrades it" in cli("report", "jobs", "--state-dir", tmp_path).err
+        succeed("import", history, "--state-dir", tmp_path)
+        assert len(report("jobs", "--state-dir", tmp_path)) == 6
+    finally:
+        migrations.MIGRATIONS.pop()
+
+
+def test_pruning_waits_for_delivery_and_leaves_influxdb_whole(tmp_path, history, influx, database):
+    options = "--state-dir", tmp_path, "--influx-url", influx.url, "--influx-bucket", database
+    succeed("import", history, "--state-dir", tmp_path)
+    with Ledger(tmp_path) as ledger:
+        assert prune(ledger, T0 + 3 * DAY) == 0
+        succeed("import", history, *options)
+        assert prune(ledger, T0 + 3 * DAY) == 3
+    assert "left out, lest they count twice" in succeed("import", history, *options).err
+    assert pick(report("jobs", "--state-dir", tmp_path), "job_id") == ["4.0", "5.0", "6.0"]
+    assert "has pruned jobs" in succeed("report", "usage", "--state-dir", tmp_path).out
+    for measurement in ("condor_run", "condor_usage_hourly", "condor_usage_daily"):
+        assert influx.query(database, f"SELECT sum(core_seconds) FROM {measurement}")[0]["sum"] == approx(6 * HOUR)
+
+
+def test_a_new_ledger_does_not_overwrite_whole_roll_ups_with_partial_ones(tmp_path, influx, database):
+    ads = [finished(HOUR, 60, hour + 1, T0 + hour * HOUR) for hour in range(10)]
+    for state, remembered in (("old", ads), ("new", ads[6:])):
+        succeed(
+            "import",
+            save(tmp_path / "x", *remembered),
+            "--state-dir",
+            tmp_path / state,
+            "--influx-url",
+            influx.url,
+            "--influx-bucket",
+            database,
+        )
+    for measurement in ("condor_run", "condor_usage_hourly", "condor_usage_daily"):
+        assert influx.query(database, f"SELECT sum(core_seconds) FROM {measurement}")[0]["sum"] == approx(10 * HOUR)

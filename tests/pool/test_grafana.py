@@ -1,0 +1,289 @@
+"""Grafana cannot be installed here. So every query has its macros expanded, and runs on what the daemon wrote."""
+
+import json
+import re
+import time
+
+import pytest
+import yaml
+from pytest import approx
+
+from condormeter.influx import schema
+from condormeter.influx.points import point
+from dev.pool import AP1, AP2
+from tests.helpers import DAY, HOUR, ROOT, T0, epoch, finished, pick, report, save, succeed
+
+BOARDS = {
+    path.stem: json.loads(path.read_text()) for path in (ROOT / "deploy/grafana/dashboards/condormeter").glob("*.json")
+}
+RULES = yaml.safe_load((ROOT / "deploy/grafana/alerting/condormeter.yaml").read_text())["groups"][0]["rules"]
+PANELS = {(name, panel["title"]): panel for name, board in BOARDS.items() for panel in board["panels"]}
+
+
+def expand(query, first_time, last_time, interval_seconds=3600, **variables):
+    values = dict.fromkeys(("pool", "schedd", "owner", "group"), ".*") | {"job": ""}
+    values |= {name: re.escape(value) for name, value in variables.items()}
+    query = re.sub(r"\$\{(\w+):regex\}", lambda found: values[found[1]], query).replace(
+        "${rollup}", variables.get("rollup", "daily")
+    )
+    query = query.replace("$timeFilter", f"time >= {first_time * 1000:.0f}ms and time <= {last_time * 1000:.0f}ms")
+    return query.replace("$__interval_ms", str(interval_seconds * 1000)).replace("$__interval", f"{interval_seconds}s")
+
+
+@pytest.fixture(scope="module")
+def ask(played_25, influx):
+    """The values that a panel would show, by column."""
+
+    def ask(
+        board, title, first_time=None, last_time=None, interval_seconds=3600, database=played_25.database, **variables
+    ):
+        last_time, columns = last_time or time.time(), {}
+        for target in PANELS[board, title]["targets"]:
+            query = expand(
+                target["query"], first_time or last_time // DAY * DAY - DAY, last_time, interval_seconds, **variables
+            )
+            for row in influx.query(database, query):
+                if any(value is not None for key, value in row.items() if key not in ("time", *schema.TAGS)):
+                    for key, value in row.items():
+                        columns.setdefault(key, []).append(value)
+        return columns
+
+    return ask
+
+
+@pytest.fixture(scope="module")
+def busy(played_25):
+    """The queue points of the first schedd's poll at which bob's job ran, and a window that holds that poll alone."""
+    points = [row for row in played_25.points("condor_queue") if row["schedd"] == AP1]
+    stamp = max(row["time"] for row in points if row["owner"] == "bob" and row["recent_measured_cores"])
+    return [row for row in points if row["time"] == stamp], {
+        "first_time": stamp / 1e9 - 0.5,
+        "last_time": stamp / 1e9 + 0.5,
+        "schedd": AP1,
+    }
+
+
+def total(rows, key):
+    return sum(row[key] or 0 for row in rows)
+
+
+def test_queue_panels(ask, busy):
+    points, window = busy
+    efficiency = total(points, "recent_used_cores") / total(points, "recent_measured_cores")
+    for board, title, keys in (
+        ("overview", "Running cores", "running_cores"),
+        ("overview", "Running jobs", "running_jobs"),
+        ("overview", "Idle jobs", "idle_jobs"),
+        ("overview", "Running cores by group", "running_cores"),
+        ("overview", "Jobs by status", "running_jobs idle_jobs held_jobs suspended_jobs"),
+        ("overview", "Owners now", "running_jobs running_cores idle_jobs held_jobs"),
+        ("efficiency", "Jobs that break a rule", "low_efficiency_jobs stalled_jobs overuse_jobs"),
+        ("owner", "Cores", "running_cores idle_cores held_cores"),
+        ("capacity", "Waiting cores", "idle_cores"),
+    ):
+        # The window opens earlier, to show that many polls do not add up.
+        shown = ask(board, title, interval_seconds=DAY, **window | {"first_time": window["first_time"] - 20})
+        assert {key: sum(shown[key]) for key in keys.split()} == {key: total(points, key) for key in keys.split()}
+    assert ask("overview", "CPU efficiency now", **window)["efficiency"] == [approx(efficiency)]
+    assert ask("overview", "CPU efficiency by schedd", **window)["efficiency"] == [approx(efficiency)]
+    (bob,) = (row for row in points if row["owner"] == "bob")
+    assert ask("efficiency", "CPU efficiency by group", owner="bob", **window)["efficiency"] == [
+        approx(bob["recent_used_cores"] / 4)
+    ]
+    assert ask("overview", "CPU efficiency now") == {}, "an empty pool has no efficiency, and not 0%"
+
+
+def test_run_and_sample_panels(ask, played_25):
+    runs, job = played_25.daemon.report("runs"), played_25.jobs["evicted"]
+    assert sorted(ask("owner", "Latest runs")["wall_seconds"]) == sorted(pick(runs, "wall_seconds"))
+    assert ask("owner", "The job's runs", job=job.id, schedd=AP1)["outcome"] == ["evicted", "completed"]
+    samples = [
+        row["cpu_efficiency"]
+        for row in played_25.points("condor_running", "evicted")
+        if row["cpu_efficiency"] is not None
+    ]
+    assert ask("owner", "The job while it ran", job=job.id, schedd=AP1)["cpu_efficiency"] == samples
+    worst = ask("efficiency", "Worst jobs now")
+    assert max(zip(worst["idle_core_seconds"], worst["batch"], strict=True))[1] == "wasteful"
+    nodes = [run for run in runs if run["dag_node"] and run["cores"]]
+    assert sorted(ask("dags", "Slowest nodes")["wall_seconds"]) == sorted(pick(nodes, "wall_seconds"))
+
+
+@pytest.fixture(scope="module")
+def rolled_up(played_25):
+    played_25.daemon.once()
+    return played_25.daemon
+
+
+def test_roll_up_panels_equal_the_reports(ask, rolled_up):
+    usage, types = rolled_up.report("usage"), rolled_up.report("dag")
+    efficiency = total(usage, "measured_cpu_hours") / total(usage, "measured_core_hours")
+    for board, title, key, expected in (
+        ("accounting", "Core-hours", "core_hours", total(usage, "core_hours")),
+        ("accounting", "Jobs", "jobs", total(usage, "jobs")),
+        ("accounting", "CPU efficiency", "efficiency", efficiency),
+        ("accounting", "Estimated energy", "energy_wh", total(usage, "energy_wh")),
+        (
+            "accounting",
+            "Core-hours that the energy covers",
+            "coverage",
+            total(usage, "hs06_hours") / 12.5 / total(usage, "core_hours"),
+        ),
+        ("accounting", "Core-hours by group", "core_hours", total(usage, "core_hours")),
+        ("accounting", "Estimated energy by group", "energy_wh", total(usage, "energy_wh")),
+        ("accounting", "Usage by owner", "hs06_hours", total(usage, "hs06_hours")),
+        ("accounting", "Lost core-hours", "evicted_core_hours", total(usage, "evicted_core_hours")),
+        ("owner", "CPU efficiency of ended runs", "efficiency", efficiency),
+        (
+            "efficiency",
+            "Idle core-hours by owner",
+            "idle_core_hours",
+            total(usage, "measured_core_hours") - total(usage, "measured_cpu_hours"),
+        ),
+        ("dags", "Core-hours by job type", "core_hours", total(types, "core_hours")),
+        ("dags", "Job types", "core_seconds", total(types, "core_hours") * HOUR),
+    ):
+        assert sum(ask(board, title, interval_seconds=1000 * DAY)[key]) == approx(expected), title
+    shown = ask("dags", "CPU efficiency by job type")
+    assert dict(zip(shown["job_type"], shown["efficiency"], strict=True)) == approx(
+        dict(pick(types, "job_type", "cpu_efficiency"))
+    )
+
+
+def test_capacity_panels(ask, rolled_up, played_25):
+    slots, days = played_25.points("condor_slots"), {"interval_seconds": 1000 * DAY}
+    demand = ask("capacity", "Demand against capacity", **days)
+    assert demand["total_cores"] == [approx(48, abs=1)]
+    assert demand["allocated"] == [approx(total(rolled_up.report("usage"), "core_hours") / 24_000)]
+    assert ask("capacity", "Cores")["total_cores"] == [slots[-1]["total_cores"]] == [48]
+    assert ask("capacity", "Claimed")["claimed"] == [approx(slots[-1]["claimed_cores"] / 48)]
+    assert ask("capacity", "Stranded cores")["stranded_cores"] == [0]
+    for title, key in (("Cores by state", "claimed_cores"), ("Memory", "claimed_memory_bytes"), ("GPUs", "total_gpus")):
+        assert ask("capacity", title, **days)[key] == [approx(total(slots, key) / len(slots))]
+
+
+def test_health_panels(ask, played_25):
+    health = played_25.points("condormeter_health")
+    assert (ask("health", "Schedds")["schedd"], ask("health", "Schedds")["up"]) == ([AP1, AP2], [1, 1])
+    assert len(ask("health", "Failed polls").get("error", [])) == sum(not row["up"] for row in health)
+    for title, key in (
+        ("Poll duration", "poll_seconds"),
+        ("Ads read", "ads_read"),
+        ("Delivery", "backlog_points"),
+        ("Age of the backlog", "backlog_age_seconds"),
+    ):
+        assert max(ask("health", title)[key]) == max(pick(health, key))
+
+
+def test_every_panel_and_variable_is_tested_above(played_25, influx):
+    source = (ROOT / "tests/pool/test_grafana.py").read_text()
+    assert [title for _, title in PANELS if f'"{title}"' not in source] == []
+    expected = {"pool": {"test"}, "schedd": {AP1, AP2}, "group": {"none", "physics"}, "owner": {"alice", "bob"}}
+    for board in BOARDS.values():
+        queries = {each["name"]: each["query"] for each in board["templating"]["list"] if each["type"] == "query"}
+        values = {
+            name: influx.query(played_25.database, expand(query, time.time() - DAY, time.time()))
+            for name, query in queries.items()
+        }
+        assert {name: set(pick(rows, "value")) for name, rows in values.items()} == expected
+
+
+def test_alert_rules(played_25, influx, database, ask):
+    def firing(database, now):
+        names = set()
+        for rule in RULES:
+            query, _, threshold = rule["data"]
+            rows = influx.query(
+                database, expand(query["model"]["query"], now - query["relativeTimeRange"]["from"], now)
+            )
+            test = threshold["model"]["conditions"][0]["evaluator"]
+            latest = {row.get("owner") or row["schedd"]: list(row.values())[-1] for row in rows}
+            names |= {
+                (rule["title"], name)
+                for name, value in latest.items()
+                if (value > test["params"][0] if test["type"] == "gt" else value < test["params"][0])
+            }
+        return names
+
+    last_poll = played_25.points("condormeter_health")[-1]["time"] / 1e9
+    assert {title for title, _ in firing(played_25.database, last_poll + 0.01)} <= {"Silent daemon"}
+    assert firing(played_25.database, last_poll + HOUR) == {("Silent daemon", AP1), ("Silent daemon", AP2)}
+
+    def write(measurement, tags, at=T0, **fields):
+        zeros = {field.name: "" if field.kind == "string" else 0 for field in measurement.fields}
+        influx.write(database, point(measurement, tags, zeros | fields, at * 10**9))
+
+    write(schema.QUEUE, ("p", "s", "alice", None), low_efficiency_jobs=3)
+    write(schema.QUEUE, ("p", "s", "bob", None), stalled_jobs=1)
+    write(schema.HEALTH, ("p", "down"), up=0)
+    write(schema.HEALTH, ("p", "forgetful"), up=1, open_gaps=1)
+    write(schema.ALERT, ("p", "s", "bob", None), firing=1, batch="b")
+    write(schema.WAITING_HOURLY, ("p", "s"), waiting_cores=7)
+    assert firing(database, T0 + 60) == {
+        ("Low efficiency", "alice"),
+        ("Stalled jobs", "bob"),
+        ("Schedd not polled", "down"),
+        ("History gap", "forgetful"),
+    }
+    assert ask("efficiency", "Alerts now", T0, T0 + 60, database=database)["batch"] == ["b"]
+    assert ask("capacity", "Demand against capacity", T0, T0 + 60, database=database)["waiting_cores"] == [7]
+
+
+@pytest.mark.parametrize(("rollup", "zone", "offset"), [("daily", "UTC", 0), ("hourly", "Europe/Berlin", -HOUR)])
+def test_a_month_equals_the_report_also_after_a_late_import(ask, influx, database, tmp_path, rollup, zone, offset):
+    again = {
+        "JobStartDate": T0 - 2 * DAY,
+        "RemoteWallClockTime": 6.0 * DAY,
+        "NumShadowStarts": 3,
+        "QDate": T0 - 3 * DAY,
+    }
+    backfill = [
+        finished(DAY, HOUR, 1, T0 + 30 * DAY + HOUR, **again),
+        finished(60 * DAY, DAY, 2, T0 - 9 * DAY, RequestCpus=4),
+    ]
+    late = [
+        epoch(2 * DAY, 0, 1, T0 + 9 * DAY, **again | {"RemoteWallClockTime": 3.0 * DAY, "NumShadowStarts": 2}),
+        finished(HOUR, 9, 3),
+    ]
+    seen = []
+    for ads in (backfill, late):
+        succeed(
+            "import",
+            save(tmp_path / "x", *ads),
+            "--state-dir",
+            tmp_path,
+            "--influx-url",
+            influx.url,
+            "--influx-bucket",
+            database,
+        )
+        (row,) = report(
+            "usage", "--state-dir", tmp_path, "--since", "2026-01", "--until", "2026-02", "--timezone", zone
+        )
+        month = {"first_time": T0 + offset, "last_time": T0 + 31 * DAY + offset, "database": database, "rollup": rollup}
+        seen += ask("accounting", "Core-hours", **month)["core_hours"]
+        assert seen[-1] == approx(row["core_hours"])
+    assert seen[0] == approx(31 * 24 * 4 + 3 * 24 + 23)
+    assert seen[1] == approx(seen[0] + 1)
+
+
+def test_the_schema_declares_exactly_what_is_written(played_25, influx, rolled_up):
+    # The scenario has no GPU, signal, carbon figure, alert, refused write or change of hour; other tests write those.
+    unwritten = {"gpu_usage", "gpu_memory_bytes", "requested_gpus", "exit_signal", "co2_grams", "superseded", "error"}
+    elsewhere = {schema.ALERT, schema.PROBE, schema.WAITING_HOURLY}
+    names = set(pick(influx.query(played_25.database, "SHOW MEASUREMENTS"), "name"))
+    assert (
+        {each.name for each in schema.MEASUREMENTS if each not in elsewhere}
+        <= names
+        <= {each.name for each in schema.MEASUREMENTS}
+    )
+    for each in (each for each in schema.MEASUREMENTS if each.name in names):
+        fields = dict(
+            pick(influx.query(played_25.database, f"SHOW FIELD KEYS FROM {each.name}"), "fieldKey", "fieldType")
+        )
+        assert fields == {
+            field.name: field.kind for field in each.fields if field.name in fields or field.name not in unwritten
+        }
+        assert set(pick(influx.query(played_25.database, f"SHOW TAG KEYS FROM {each.name}"), "tagKey")) - {
+            "project"
+        } == set(each.tags)

@@ -1,0 +1,234 @@
+"""What reached InfluxDB, held against the clocks that the jobs kept themselves."""
+
+import json
+
+import pytest
+from pytest import approx
+
+from dev.pool import AP1, AP2
+from tests import dag_scenario, scenario
+from tests.helpers import cli, pick, report, succeed, unix
+
+OUTCOMES = {
+    "efficient": ["completed"],
+    "wasteful": ["completed"],
+    "short": ["completed"],
+    "failing": ["failed"],
+    "evicted": ["evicted", "completed"],
+    "held": ["held", "completed"],
+    "removed": ["removed"],
+    "abandoned": ["held"],
+    "retried": ["failed", "failed", "completed"],
+    "exithold": ["held"],
+    "lingering": ["completed"],
+    "local": ["completed"],
+    "routed": ["completed"],
+    "grid": ["completed"],
+    "orphaned": ["unknown", "completed"],
+    "suspended": ["evicted", "completed"],
+    "reconnected": ["completed"],
+    "second": ["completed"],
+}
+
+
+def executed_runs(played, name):
+    runs = sorted(played.points("condor_run", name), key=lambda run: run["start_time"])
+    # After its shadow is killed, a job may be matched to its old slot, which is still busy.
+    return [run for run in runs if name != "orphaned" or run["wall_seconds"] > 5]
+
+
+@pytest.mark.parametrize("name", OUTCOMES)
+def test_each_run_agrees_with_the_jobs_own_clock(played, name):
+    runs, clocks = executed_runs(played, name), played.pool.clocks(name)
+    assert len(runs) == len(clocks) == len(OUTCOMES[name])
+    for run, clock, outcome in zip(runs, clocks, OUTCOMES[name], strict=True):
+        assert run["wall_seconds"] == approx(clock["wall"], abs=3)
+        has_end_record = run["basis"] == "measured" and run["outcome"] != "lost"
+        if has_end_record:
+            assert run["cpu_seconds"] == approx(clock["cpu"], abs=2)
+        else:
+            assert (run["cpu_seconds"] or 0) <= clock["cpu"] + 1
+        if outcome == "unknown":
+            assert run["outcome"] in ("unknown", "lost")
+        else:
+            assert run["outcome"] == outcome or (
+                played.version == "23" and not has_end_record and run["outcome"] == "unknown"
+            )
+        assert run["host"] == (None if name == "local" else "pool.test")
+
+
+def test_segments_of_a_self_checkpointing_job_are_one_run(played):
+    (run,), segments = played.points("condor_run", "checkpointing"), played.pool.clocks("checkpointing")
+    assert len(segments) == 3
+    assert run["wall_seconds"] == approx(segments[-1]["start"] + segments[-1]["wall"] - segments[0]["start"], abs=3)
+    assert run["cpu_seconds"] == approx(sum(segment["cpu"] for segment in segments), abs=2 * 3)
+
+
+def test_a_parallel_job_holds_the_cores_of_all_its_nodes(played):
+    (run,), nodes = (
+        played.points("condor_run", "parallel"),
+        played.pool.clocks("parallel0") + played.pool.clocks("parallel1"),
+    )
+    assert run["cores"] == 2 * 2
+    assert run["wall_seconds"] == approx(nodes[0]["wall"], abs=3)
+    assert run["cpu_seconds"] <= sum(node["cpu"] for node in nodes) + 1
+
+
+def test_suspension_belongs_to_the_run_that_was_suspended(played):
+    first, second = executed_runs(played, "suspended")
+    assert (first["suspended_seconds"], second["suspended_seconds"]) == (approx(10, abs=3), 0)
+
+
+def test_jobs_that_never_executed(played):
+    assert pick(played.points("condor_run", "noinput"), "outcome", "cpu_seconds") == [("not_started", 0)]
+    assert played.points("condor_run", "unstarted") == []
+    assert pick(played.points("condor_job", "unstarted"), "status", "runs", "cpu_efficiency") == [("removed", 0, None)]
+
+
+def test_tags_energy_and_waits(played):
+    (wasteful,), (failing,) = played.points("condor_run", "wasteful"), played.points("condor_run", "failing")
+    assert pick([wasteful], "pool", "schedd", "owner", "group", "project") == [("test", AP1, "bob", "physics", "higgs")]
+    assert wasteful["energy_wh"] == approx(wasteful["wall_seconds"] / 3600 * 4 * 12.5 / 2)
+    assert failing["project"] == scenario.HOSTILE.replace('\\"', '"').replace("\\", "%5C")
+    assert failing["exit_code"] == 7
+    assert played.points("condor_run", "second")[0]["schedd"] == AP2
+    _, after_hold = executed_runs(played, "held")
+    assert after_hold["held_seconds"] == approx(10, abs=4)
+    assert after_hold["wait_seconds"] >= after_hold["held_seconds"]
+
+
+def test_no_live_sample_shows_an_earlier_runs_cpu(played):
+    judged = 0
+    for name in ("evicted", "held", "retried", "suspended", "orphaned"):
+        clocks = played.pool.clocks(name)
+        for sample in played.points("condor_running", name):
+            began = sample["time"] / 1e9 - sample["wall_seconds"]
+            clock = min(clocks, key=lambda each, began=began: abs(each["start"] - began))
+            if sample["cpu_seconds"] is not None:
+                judged += clock is not clocks[0]
+                share = min(1, (sample["wall_seconds"] + 2) / clock["wall"]) if name != "suspended" else 1
+                assert sample["cpu_seconds"] <= clock["cpu"] * share + 0.9, (name, sample)
+    assert judged
+
+
+def test_live_efficiency_is_of_one_moment(played):
+    (clock,), samples = played.pool.clocks("efficient"), played.points("condor_running", "efficient")
+    assert samples[0]["cpu_efficiency"] is None
+    latest = samples[-1]
+    sampled_seconds = latest["wall_seconds"] - latest["sample_age_seconds"]
+    assert latest["cpu_efficiency"] == approx(clock["cpu"] / clock["wall"], abs=3 / sampled_seconds)
+
+
+def test_queue_totals_fall_to_zero_and_stop(played):
+    bob = [row for row in played.points("condor_queue") if (row["owner"], row["group"]) == ("bob", "physics")]
+    assert max(pick(bob, "running_cores")) == 4
+    assert pick(bob[-1:], "running_jobs", "running_cores", "idle_jobs") == [(0, 0, 0)]
+    alice = [
+        row
+        for row in played.points("condor_queue")
+        if (row["schedd"], row["owner"], row["group"]) == (AP1, "alice", "none")
+    ]
+    assert pick(alice[-1:], "running_jobs", "held_jobs", "completed_jobs") == [(0, 2, 1)]
+
+
+def test_sums_in_influxdb_equal_the_ledgers(played, influx):
+    runs, jobs = played.daemon.report("runs"), played.daemon.report("jobs")
+    for measurement, rows, count in (("condor_run", runs, "attempts"), ("condor_job", jobs, "runs")):
+        for key in ("wall_seconds", "cpu_seconds", "energy_wh", count):
+            (stored,) = influx.query(played.database, f"SELECT sum({key}) FROM {measurement}")
+            assert stored["sum"] == approx(sum(row[key] or 0 for row in rows))
+    for job in jobs:
+        own = [run for run in runs if (run["schedd"], run["job_id"]) == (job["schedd"], job["job_id"])]
+        assert job["wall_seconds"] == sum(pick(own, "wall_seconds"))
+
+
+def test_the_daemon_is_quiet_but_for_the_schedd_that_was_killed(played):
+    assert {(entry["event"], entry.get("subject")) for entry in played.daemon.log()} <= {
+        ("daemon.started", None),
+        ("fault.began", f"schedd {AP2}"),
+        ("fault.ended", f"schedd {AP2}"),
+    }
+
+
+def test_polls_history_files_and_the_event_log_agree(played, tmp_path):
+    def runs(*arguments):
+        rows = report("runs", "--schedd", AP1, "--owner", "alice", *arguments)
+        logged = (
+            row
+            for row in rows
+            if row["universe"] != "scheduler" and not row["dag_node"] and (row["wall_seconds"] or 0) > 2
+        )
+        return sorted(logged, key=lambda row: (row["job_id"], row["start_time"]))
+
+    files = list((played.pool.directory / "ap1").glob("*history"))
+    log, options = (
+        played.pool.work / "ap1-alice.log",
+        ["--log-schedd", AP1, "--log-owner", "alice", "--log-timezone", "UTC"],
+    )
+    polled = runs("--state-dir", played.daemon.state_dir)
+    unlogged = {played.points("condor_run", name)[0]["job_id"] for name in ("grid", "routed")}
+    orphan = played.jobs["orphaned"].id
+    for sources in ([log], [log, *files], [*files, log]):
+        from_files = runs(*(word for path in sources for word in ("--from", path)), *options)
+        mine, theirs = (
+            [row for row in rows if row["job_id"] not in {*unlogged, orphan}] for rows in (from_files, polled)
+        )
+        assert pick(mine, "job_id") == pick(theirs, "job_id")
+        assert pick(mine, "wall_seconds") == approx(pick(theirs, "wall_seconds"), abs=3)
+    succeed("import", *files, log, *options, "--state-dir", tmp_path)
+    copy = scenario.copy_ledger(played.daemon.state_dir, tmp_path / "copy")
+    succeed("import", log, *files, played.pool.directory / "perjob", *options, "--state-dir", copy)
+    assert pick(runs("--state-dir", copy), "job_id") == pick(polled, "job_id")
+    assert pick(runs("--state-dir", copy), "wall_seconds") == approx(pick(polled, "wall_seconds"), abs=3)
+
+
+@pytest.mark.parametrize("source", ["ledger", "dagman.out"])
+def test_dag_profile_agrees_with_the_nodes_own_clocks(played, source):
+    logs = [word for path in (played.pool.work / "flow").glob("*.dagman.out") for word in ("--from", path)]
+    arguments = ["--state-dir", played.daemon.state_dir] if source == "ledger" else [*logs, "--log-timezone", "UTC"]
+    rows = {row["job_type"]: row for row in report("dag", *arguments)}
+    assert {name: (row["nodes"], row["runs"], row["retries"], row["failures"]) for name, row in rows.items()} == {
+        "prepare": (1, 1, 0, 0),
+        "filter_bank": (2, 4, 1, 1),
+        "align": (2, 2, 0, 0),
+        "merge": (1, 2, 1, 1),
+    }
+    for name, row in rows.items():
+        clocks = [clock for node in dag_scenario.PLANS if node.startswith(name) for clock in played.pool.clocks(node)]
+        assert row["wall_seconds"] == approx(sum(pick(clocks, "wall")), abs=2 * len(clocks))
+    assert rows["filter_bank"]["held_seconds"] == approx(dag_scenario.HELD_SECONDS, abs=4)
+    path = report("dag", *arguments, "--section", "critical_path")
+    assert pick(path, "dag_node")[::2] == ["prepare_01", "merge_1"]
+
+
+def test_dagman_holds_no_cores_and_has_no_efficiency(played):
+    dagmen = [run for run in played.points("condor_run") if run["universe"] == "scheduler"]
+    assert pick(dagmen, "cores", "cpu_efficiency") == [(0, None)] * 3
+
+
+def test_a_job_straight_from_the_pool(played):
+    result = succeed(
+        "job", played.jobs["evicted"].id, "--pool", played.pool.address, "--schedd", AP1, "--format", "json"
+    )
+    rows, clocks = json.loads(result.out), played.pool.clocks("evicted")
+    assert pick(rows, "wall_seconds") == approx(pick(clocks, "wall"), abs=3)
+    assert unix(rows[1]["start_time"]) == approx(clocks[1]["start"], abs=3)
+    assert "It ran 2 times" in result.err
+    assert "choose with --schedd" in cli("job", "1.0", "--pool", played.pool.address).err
+
+
+def test_the_print_format_shows_the_current_run(played):
+    def shown(name):
+        rows = [line.split() for line in played.printed if line.startswith(f"{played.jobs[name].id} ")]
+        return [
+            (sum(int(part) * size for part, size in zip(row[4][-5:].split(":"), (60, 1), strict=True)), row[5])
+            for row in rows
+        ]
+
+    (clock,), (wall_seconds, efficiency) = played.pool.clocks("efficient"), shown("efficient")[-1]
+    assert wall_seconds == approx(clock["wall"], abs=6)
+    assert int(efficiency.rstrip("%")) == approx(100 * clock["cpu"] / clock["wall"], abs=15)
+    evicted = shown("evicted")
+    restart = next(index for index in range(1, len(evicted)) if evicted[index][0] < evicted[index - 1][0])
+    assert evicted[restart - 1][1].endswith("%")
+    assert {efficiency for _, efficiency in evicted[restart:]} <= {"-", "0%"}
