@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -119,6 +120,18 @@ class Pool:
             queue {count}
         """
         return self.run("condor_submit", "-terse", "-name", schedd, *options, user=user, stdin=description).split()[0]
+
+    @contextmanager
+    def advertised(self, name, address):
+        """Have the collector list a further schedd."""
+        version = "$CondorVersion: 25.0.1 2025-09-28 BuildID: 1 $"
+        ad = f'Name = "{name}"\nMyAddress = "{address}"\nCondorVersion = "{version}"\nClassAdLifetime = 9999\n'
+        self.run("condor_advertise", "UPDATE_SCHEDD_AD", stdin=f'MyType = "Scheduler"\n{ad}')
+        try:
+            yield
+        finally:
+            query = f'MyType = "Query"\nTargetType = "Scheduler"\nRequirements = Name == "{name}"\n{ad}'
+            self.run("condor_advertise", "INVALIDATE_SCHEDD_ADS", stdin=query)
 
     def clocks(self, name):
         """What each start of a job recorded about itself."""

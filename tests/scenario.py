@@ -56,7 +56,7 @@ class Job:
         def holds():
             return self.pool.attribute(self.id, expression, self.schedd) == "true"
 
-        wait_until(holds, f"{self.name}: {expression}", 240, 3)
+        wait_until(holds, f"{self.name}: {expression}", 150, 3)
         return self
 
     def finish(self):

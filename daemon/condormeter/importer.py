@@ -3,7 +3,6 @@
 import shutil
 import sys
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -60,7 +59,7 @@ class Importer:
         self._logs: list[JobLog] = []
         self._slots: list[SlotReading] = []
         self._said: set[str] = set()
-        self._spans: defaultdict[tuple[str, str], dict[Path, list[int]]] = defaultdict(dict)
+        self._gaps = gaps.GapWatch(ledger)
 
     def run(self, paths: list[Path], on_progress: Callable[[int, int], None]) -> ImportSummary:
         """`on_progress` takes the bytes done and the bytes in all."""
@@ -77,7 +76,7 @@ class Importer:
                 on_progress(done_bytes, total_bytes)
         self._flush()
         self._recorder.settle_all()
-        self._fill_gaps()
+        self.summary.filled_gaps = self._gaps.close_filled()
         if not self.summary.files:
             raise CondormeterError(f"no file of HTCondor's could be read in {', '.join(map(str, paths))}")
         return self.summary
@@ -85,7 +84,7 @@ class Importer:
     def _read(self, each: _Input, on_progress: Callable[[int], None]) -> None:
         try:
             for item in self._reader.read(each.path, each.name, on_progress):
-                self._take(item, each.path)
+                self._take(item)
         except UnknownFileError as error:
             if each.is_named:
                 self._lose(str(error))
@@ -98,13 +97,11 @@ class Importer:
             gauges.note_slots(self.ledger, self._pool or "none", max(each.time for each in self._slots), capacity)
             self._slots.clear()
 
-    def _take(self, item: Item, path: Path) -> None:
+    def _take(self, item: Item) -> None:
         if isinstance(item, Observation):
             self._ads.append(item)
             if (kind := _HISTORY_KINDS.get(item.source)) and item.seen_time:
-                # The files of a PER_JOB_HISTORY_DIR, and the rotations of a history, are one sequence.
-                span = self._spans[item.schedd, kind].setdefault(path.parent, [item.seen_time] * 2)
-                span[:] = min(span[0], item.seen_time), max(span[1], item.seen_time)
+                self._gaps.note(item.schedd, kind, item.seen_time)
         elif isinstance(item, JobLog):
             self._logs.append(item)
         elif isinstance(item, SlotReading):
@@ -127,11 +124,6 @@ class Importer:
         if recorded.pruned_records:
             self._say_once("Records older than what the ledger has pruned were left out, lest they count twice.")
         self._ads, self._logs = [], []
-
-    def _fill_gaps(self) -> None:
-        for (schedd, kind), spans in self._spans.items():
-            for first_time, last_time in spans.values():
-                self.summary.filled_gaps += gaps.fill_gaps(self.ledger, schedd, kind, first_time, last_time)
 
     def _say_once(self, message: str) -> None:
         if message not in self._said:

@@ -18,9 +18,9 @@ BATCH_JOBS = 50
 
 def play(directory, *, seed, jobs, kills, outages, rotations):
     """Returns the figures. The tally is of what condor_submit and the pool's own files say."""
-    # A record takes about 2.5 KB, and each schedd gets half of them. Rotated files are all kept.
+    # A record takes about 2 KB. Rotated files are all kept.
     config = f"""
-        MAX_HISTORY_LOG = {jobs * 2000 // rotations}
+        MAX_HISTORY_LOG = {jobs * 1200 // rotations}
         MAX_HISTORY_ROTATIONS = 500
         MAX_EPOCH_HISTORY_ROTATIONS = 50
         START_SCHEDULER_UNIVERSE = TotalSchedulerJobsRunning < 20

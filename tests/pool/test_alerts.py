@@ -15,12 +15,11 @@ from tests.pool.conftest import FAST_TIMERS
 from tests.scenario import Job
 from tests.webserver import webserver
 
-# The policy applies to the second schedd only, and the alerts to the first.
-POLICY = (
-    (ROOT / "config/hold-policy.conf")
-    .read_text()
-    .replace("\nSYSTEM_PERIODIC_HOLD_NAMES", "\nAP2.SYSTEM_PERIODIC_HOLD_NAMES")
-)
+# The policy applies to jobs of the second schedd only, and the alerts to the first.
+POLICY = f"""{(ROOT / "config/hold-policy.conf").read_text()}
+LOW_CPU_GRACE_SECONDS = 20
+SYSTEM_PERIODIC_HOLD_LowCpu = ($(SYSTEM_PERIODIC_HOLD_LowCpu)) && regexp("^policy", JobBatchName)
+"""
 THRESHOLDS = {
     "alerts_grace_seconds": 25,
     "alerts_sustained_seconds": 15,
@@ -33,7 +32,7 @@ THRESHOLDS = {
 @pytest.fixture(scope="module")
 def watched(influx, tmp_path_factory):
     database = influx.create("alerts")
-    with Pool("25", f"{POLICY}\nLOW_CPU_GRACE_SECONDS = 20") as pool, webserver() as (url, requests):
+    with Pool("25", POLICY) as pool, webserver() as (url, requests):
         settings = {"alerts_notify_urls": url.replace("http", "json"), "condor_include_schedds": "AP1@*"}
         daemon = Daemon(
             tmp_path_factory.mktemp("alerts"),

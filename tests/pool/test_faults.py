@@ -4,15 +4,16 @@ import json
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import time
 import urllib.error
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
 
-from dev.daemon import COMMAND, Daemon
+from dev.daemon import Daemon
 from dev.pool import AP1, AP2, Pool
 from dev.servers import wait_until
 from tests.helpers import T0, finished, long_form, pick
@@ -130,11 +131,7 @@ def test_more_frozen_schedds_than_workers_slow_nobody(make, pool, influx, databa
     with ExitStack() as stack:
         for number in range(5):
             port = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            version = '"$CondorVersion: 25.0.1 2025-09-28 BuildID: 1 $"'
-            ad = f'MyType = "Scheduler"\nName = "frozen{number}"\nMyAddress = "<127.0.0.1:{port}>"\nCondorVersion = {version}\n'
-            pool.run("condor_advertise", "UPDATE_SCHEDD_AD", stdin=ad)
-            query = f'MyType = "Query"\nTargetType = "Scheduler"\nName = "frozen{number}"\nRequirements = Name == "frozen{number}"\n'
-            stack.callback(pool.run, "condor_advertise", "INVALIDATE_SCHEDD_ADS", stdin=query)
+            stack.enter_context(pool.advertised(f"frozen{number}", f"<127.0.0.1:{port}>"))
         with make(condor_workers=1, condor_timeout_seconds=600) as daemon:
             daemon.await_polls(AP1, 5)
             assert [daemon.metric("up", f"frozen{number}") for number in range(5)] == [None] * 5, "they still hang"
@@ -263,8 +260,8 @@ def test_systemds_notify_protocol(make, tmp_path):
         with daemon:
             assert [systemd.recv(99), systemd.recv(99)] == [b"READY=1", b"WATCHDOG=1"]
             # A writer that never lets go of the ledger stops every poll.
-            hog = f"import sqlite3; d = sqlite3.connect('{daemon.state_dir}/ledger.sqlite3', 30); d.execute('BEGIN IMMEDIATE'); input()"
-            with subprocess.Popen([COMMAND[0], "-c", hog], stdin=subprocess.PIPE, stderr=subprocess.DEVNULL):
+            with closing(sqlite3.connect(daemon.state_dir / "ledger.sqlite3", 30)) as hog:
+                hog.execute("BEGIN IMMEDIATE")
                 systemd.settimeout(4)
                 with pytest.raises(TimeoutError):
                     [systemd.recv(99) for _ in range(20)]

@@ -163,9 +163,13 @@ def resend(
             raise CondormeterError(f"InfluxDB refused {delivery.refused_points} of them, which stay in the ledger")
 
 
-def main() -> None:
+def tune_garbage_collector() -> None:
     # Records form no cycles, and the default threshold makes the collector walk them over and over.
     gc.set_threshold(200_000, 20, 100)
+
+
+def main() -> None:
+    tune_garbage_collector()
     try:
         app()
     except CondormeterError as error:

@@ -7,7 +7,7 @@ from condormeter.text import iso_time
 
 CURES = {
     "rotation": "Raise {size_setting} and its number of rotations on the schedd (config/99-condormeter.conf). "
-    "If the rotated files or a PER_JOB_HISTORY_DIR survive, `condormeter import` them",
+    "If the rotated files or a PER_JOB_HISTORY_DIR survive, `condormeter import` them with the current file",
     "scan_limit": "Raise HISTORY_HELPER_MAX_HISTORY on the schedd (config/99-condormeter.conf), "
     "and `condormeter import` the schedd's history files to fill the gap",
 }
@@ -51,11 +51,35 @@ def count_gaps(ledger: Ledger, schedd: str) -> tuple[int, int]:
     return found, int(unfilled)
 
 
-def fill_gaps(ledger: Ledger, schedd: str, kind: str, first_time: int, last_time: int) -> int:
-    """Close the gaps that imported records span from edge to edge. Returns how many."""
-    with ledger.transaction() as sql:
-        return sql.execute(
-            "UPDATE gaps SET filled = true WHERE NOT filled AND schedd = ? AND kind = ? "
-            "AND coalesce(after_time, before_time) >= ? AND before_time <= ?",
-            (schedd, kind, first_time, last_time),
-        ).rowcount
+class GapWatch:
+    """Closes the gaps for which an import brings records from before, from within and from after."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self._sides_seen: list[tuple[RecordedGap, set[str]]] = [(gap, set()) for gap in open_gaps(ledger)]
+
+    def note(self, schedd: str, kind: str, time: int) -> None:
+        for gap, sides in self._sides_seen:
+            if (gap.schedd, gap.kind) == (schedd, kind):
+                sides.add(
+                    "before"
+                    if time <= (gap.after_time or 0)
+                    else "within"
+                    if time < (gap.before_time or 0)
+                    else "after"
+                )
+
+    def close_filled(self) -> int:
+        filled = [
+            gap
+            for gap, sides in self._sides_seen
+            if "after" in sides
+            and ("before" in sides or not gap.after_time)
+            and ("within" in sides or (gap.before_time or 0) - (gap.after_time or 0) <= 1)
+        ]
+        with self.ledger.transaction() as sql:
+            sql.executemany(
+                "UPDATE gaps SET filled = true WHERE schedd = ? AND kind = ? AND after_time IS ? AND before_time IS ?",
+                [(gap.schedd, gap.kind, gap.after_time, gap.before_time) for gap in filled],
+            )
+        return len(filled)

@@ -80,16 +80,19 @@ class Daemon:
         allowed_seconds = 2 * self.settings.interval_seconds + 2 * self.settings.condor.timeout_seconds
         return time.monotonic() - self._progress < allowed_seconds
 
-    def run_once(self) -> None:
-        """Raises unless everything was read and delivered."""
+    def poll_all(self, *, is_last: bool) -> None:
         with ThreadPoolExecutor(_MAX_THREADS) as threads:
             list(threads.map(self._discover, self.pools))
             for poller in self.pollers.values():
                 if poller.name in self._listed or f"collector {poller.schedd.pool}" in self.faults.current:
-                    threads.submit(self._poll, poller, is_last=True)
+                    threads.submit(self._poll, poller, is_last=is_last)
             for pool in self.pools:
                 threads.submit(self._poll_slots, pool)
         self._follow_files()
+
+    def run_once(self) -> None:
+        """Raises unless everything was read and delivered."""
+        self.poll_all(is_last=True)
         if self._influx:
             self._influx.finish()
         self._notifications.finish()

@@ -1,0 +1,20 @@
+"""`make bench`, or `make bench ONLY="running dag"`. Prints the table of docs/performance.md."""
+
+import sys
+import tempfile
+
+from benchmarks import polling, records
+from benchmarks.bench import Bench
+from dev.pool import CACHE
+from dev.servers import Influx
+
+ALL = [polling.running, polling.idle, polling.scale, records.backfill, records.large_ledger, records.dag]
+by_name = {each.__name__: each for each in ALL}
+if unknown := set(sys.argv[1:]) - by_name.keys():
+    sys.exit(f"no benchmark {', '.join(unknown)}; choose from {', '.join(by_name)}")
+CACHE.mkdir(parents=True, exist_ok=True)
+with tempfile.TemporaryDirectory(dir=CACHE) as directory, Influx(f"{directory}/influx") as influx:
+    print("| Work | Time | Ratio | Peak memory | Schedd's CPU | Target |\n|---|--:|--:|--:|--:|---|", flush=True)
+    bench = Bench(directory, influx)
+    for name in sys.argv[1:] or by_name:
+        by_name[name](bench)

@@ -1,0 +1,82 @@
+"""Running jobs on a real schedd."""
+
+from contextlib import ExitStack
+from statistics import fmean
+
+from benchmarks.bench import stepping
+from benchmarks.measure import REPEATS, combined, in_turns, show
+from dev.pool import AP1
+from dev.servers import wait_until
+
+JOBS = 100_000
+SAMPLE_EVERY_POLLS = 5
+
+
+def churn(pool, jobs, turn):
+    pool.run("./load", AP1, "churn", jobs, turn, user="alice")
+    wait_until(
+        lambda: not pool.run("condor_q", "-all", "-limit", 1, "-constraint", "JobStatus == 3", "-af", "ProcId"),
+        "the removals",
+        300,
+        1,
+    )
+
+
+def steady(poll, pool, jobs, first_turn=0):
+    """The mean over a whole sample interval."""
+    costs = []
+    for turn in range(first_turn, first_turn + SAMPLE_EVERY_POLLS):
+        churn(pool, jobs, turn)
+        costs.append(poll())
+    return combined(costs, fmean)
+
+
+def running(bench):
+    with bench.pool() as pool:
+        pool.run("./load", AP1, "running", JOBS, user="alice")
+        bare, plain, cold = in_turns(
+            lambda: bench.yardstick("query", pool.address, pool=pool),
+            lambda: bench.yardstick("plain", pool.address, bench.influx.url, bench.new_database(), pool=pool),
+            lambda: bench.cold(pool, "condor_running", JOBS),
+        )
+        show("Bare query, 100,000 running jobs", bare, bare)
+        show("Plain script: query, `Point`, InfluxDB", plain, bare)
+        show("Cold `run --once`", cold, bare, "2.5; 600 MiB")
+        with stepping(bench.new_daemon(pool), pool) as poll:
+            poll()
+            intervals = [steady(poll, pool, JOBS, SAMPLE_EVERY_POLLS * repeat) for repeat in range(REPEATS)]
+        assert bench.count("condor_running") > (REPEATS + 0.9) * JOBS
+        show("Steady poll", combined(intervals), bare, "1.0; 600 MiB")
+
+
+def idle(bench):
+    with bench.pool() as pool:
+        pool.run("./load", AP1, "running", 1000, user="alice")
+        (without,) = in_turns(lambda: bench.cold(pool, "condor_running", 1000))
+        pool.run("./load", AP1, "idle", 500_000, user="alice")
+        (crowded,) = in_turns(lambda: bench.cold(pool, "condor_running", 1000))
+        assert bench.influx.query(bench.database, "SELECT sum(idle_jobs) FROM condor_queue")[0]["sum"] == 500_000
+        show("`run --once`, 1,000 running jobs", without, without)
+        show("The same, with 500,000 idle jobs", crowded, without, "no more memory")
+
+
+def scale(bench):
+    """One real schedd with 20,000 jobs, which the collector lists under many names."""
+    jobs, costs = 20_000, []
+    with bench.pool() as pool, ExitStack() as stack:
+        pool.run("./load", AP1, "running", jobs, user="alice")
+        address = pool.run("condor_status", "-schedd", "-af", "MyAddress").strip()
+        for first, schedds in ((1, 5), (5, 50)):
+            for number in range(first, schedds):
+                stack.enter_context(pool.advertised(f"alias{number}", address))
+            with stepping(bench.new_daemon(pool), pool) as poll:
+                cold = poll()
+                assert bench.count("condor_running") == pool_jobs(pool) * schedds
+                costs.append((cold, steady(poll, pool, jobs, first_turn=len(costs) * SAMPLE_EVERY_POLLS)))
+    for index, name in enumerate(("Cold cycle", "Steady cycle")):
+        show(f"{name}, 100,000 jobs on 5 schedds", costs[0][index], costs[0][index])
+        show(f"{name}, 1,000,000 jobs on 50", costs[1][index], costs[0][index], "about 10; 2 GiB" + "; 60 s" * index)
+
+
+def pool_jobs(pool):
+    return len(pool.run("condor_q", "-all", "-constraint", "JobStatus == 2", "-af", "ProcId").split())
