@@ -5,7 +5,7 @@ import threading
 import time
 
 from condormeter.cli.common import start_logging
-from condormeter.cli.main import tune_garbage_collector
+from condormeter.cli.main import tune_interpreter
 from condormeter.config import load_settings
 from condormeter.ledger.database import Ledger
 from condormeter.ledger.outbox import backlog
@@ -13,7 +13,7 @@ from condormeter.service.daemon import Daemon
 from condormeter.service.workers import Workers
 
 if __name__ == "__main__":
-    tune_garbage_collector()
+    tune_interpreter()
     start_logging("error")
     settings, stop = load_settings(), threading.Event()
     with Ledger(settings.state_dir) as ledger, Workers(settings.condor, stop) as workers:

@@ -1,6 +1,7 @@
 """The entry point, and the commands that collect and deliver."""
 
 import gc
+import os
 import signal
 import sqlite3
 import sys
@@ -163,13 +164,16 @@ def resend(
             raise CondormeterError(f"InfluxDB refused {delivery.refused_points} of them, which stay in the ledger")
 
 
-def tune_garbage_collector() -> None:
+def tune_interpreter() -> None:
+    # influxdb-client imports numpy, whose threads would spin for nothing.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.setswitchinterval(0.001)
     # Records form no cycles, and the default threshold makes the collector walk them over and over.
     gc.set_threshold(200_000, 20, 100)
 
 
 def main() -> None:
-    tune_garbage_collector()
+    tune_interpreter()
     try:
         app()
     except CondormeterError as error:

@@ -64,7 +64,9 @@ class LineWriter:
             if value_type is type(None):
                 template += "%.0s"
             else:
-                template += f"{',' if '=' in template else ''}{field.name}={_PLACEHOLDERS[field.kind]}"
+                # The last eight digits of a ratio say nothing, and cost time at both ends.
+                placeholder = "%.9g" if field.unit == "ratio" else _PLACEHOLDERS[field.kind]
+                template += f"{',' if '=' in template else ''}{field.name}={placeholder}"
         return template
 
 

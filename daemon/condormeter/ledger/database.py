@@ -3,8 +3,10 @@
 import fcntl
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -18,12 +20,18 @@ IN_LIST = "IN (SELECT value FROM json_each(?))"
 """Takes `as_list(...)`, for any number of values."""
 _APPLICATION_ID = 0x434D5452
 _BUSY_SECONDS = 60
+_ROWS_AT_ONCE = 100
 
 T = TypeVar("T")
 
 
 def as_list(values: Iterable[object]) -> str:
     return msgspec.json.encode(list(values)).decode()
+
+
+@cache
+def _places(columns: int, rows: int) -> str:
+    return ",".join([f"({','.join('?' * columns)})"] * rows)
 
 
 def is_damage(error: BaseException) -> bool:
@@ -119,6 +127,16 @@ class Ledger:
         with Ledger(self.state_dir, read_only=True) as reader:
             reader.sql.execute("BEGIN")
             yield reader
+
+    def insert(self, statement: str, rows: Sequence[Sequence[object]]) -> None:
+        """`statement` has {} for its values. One row at a time, SQLite would queue for the GIL after each."""
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            chunk = rows[first : first + _ROWS_AT_ONCE]
+            # Two shapes of statement, and not one for every count, keep the cache of compiled ones small.
+            if len(chunk) == _ROWS_AT_ONCE:
+                self.sql.execute(statement.format(_places(len(chunk[0]), len(chunk))), list(chain.from_iterable(chunk)))
+            else:
+                self.sql.executemany(statement.format(_places(len(chunk[0]), 1)), chunk)
 
     def rows(self, query: str, *parameters: object) -> list[Any]:
         with self._lock, closing(self.sql.execute(query, parameters)) as cursor:

@@ -32,9 +32,8 @@ def load_live(ledger: Ledger, schedd: str) -> dict[int, LiveRun]:
 
 
 def save_live(ledger: Ledger, schedd: str, runs: Iterable[tuple[int, LiveRun, Observation]]) -> None:
-    ledger.sql.executemany(
-        "INSERT INTO live VALUES (?, ?, ?, ?) "
-        "ON CONFLICT (schedd, job_key) DO UPDATE SET run = excluded.run, ad = excluded.ad",
+    ledger.insert(
+        "INSERT INTO live VALUES {} ON CONFLICT (schedd, job_key) DO UPDATE SET run = excluded.run, ad = excluded.ad",
         [(schedd, key, _encode(live), _encode(ad)) for key, live, ad in runs],
     )
 

@@ -4,16 +4,17 @@ Runs, jobs and roll-ups wait in their own tables, behind a cursor, and are never
 wait in the spool, whose size is bounded.
 """
 
-import gzip
 import time
 from collections.abc import Iterable
 
+from isal import igzip
 from msgspec import Struct
 
 from condormeter.ledger.database import Ledger
 
 RECORD_TABLES = ("runs", "jobs", "rollups")
 BATCH_LINES = 5000
+_MERGED_LINES = 2000
 DROPPED_POINTS = "dropped_points"
 _MAX_REFUSED_FROM_SPOOL = 100_000
 
@@ -26,8 +27,7 @@ class Backlog(Struct):
 
 
 def compress(lines: list[str]) -> bytes:
-    # Level 1 is five times faster than the default, for a fifth more bytes.
-    return gzip.compress("\n".join(lines).encode(errors="replace"), 1, mtime=0)
+    return igzip.compress("\n".join(lines).encode(errors="replace"), 1, mtime=0)  # Several times faster than zlib.
 
 
 def delivered_id(ledger: Ledger, table: str) -> int:
@@ -84,7 +84,7 @@ def spooled_batch(ledger: Ledger, is_sample: bool) -> tuple[int, list[bytes]] | 
     for row_id, count in ledger.rows(
         "SELECT id, lines FROM spool WHERE is_sample = ? ORDER BY id LIMIT 1000", is_sample
     ):
-        if lines and lines + count > BATCH_LINES:
+        if lines and lines + count > _MERGED_LINES:
             break
         last_id, lines = row_id, lines + count
     rows = ledger.rows("SELECT gzipped FROM spool WHERE is_sample = ? AND id <= ? ORDER BY id", is_sample, last_id)

@@ -149,8 +149,8 @@ class Recorder:
 
     def _save(self, entries: list[_Entry]) -> None:
         sql = self.ledger.sql
-        sql.executemany(
-            "REPLACE INTO evidence VALUES (?, ?, ?, ?)",
+        self.ledger.insert(
+            "REPLACE INTO evidence VALUES {}",
             [
                 (
                     entry.id,

@@ -60,9 +60,8 @@ class Table(Generic[R]):
         self.name = name
         self.kind: type[R] = kind
         self.columns = ", ".join(f'"{field}"' for field in kind.__struct_fields__)
-        places = ", ".join("?" * (len(kind.__struct_fields__) + 5))
         own_columns = "evidence_id, stamp_ns, first_id, superseded, recorded_time"
-        self.insert = f"INSERT INTO {name} ({own_columns}, {self.columns}) VALUES ({places})"
+        self.insert = f"INSERT INTO {name} ({own_columns}, {self.columns}) VALUES {{}}"
 
     def select(self, ledger: Ledger, condition: str, *parameters: object) -> list[Row[R]]:
         query = (
@@ -126,7 +125,7 @@ class Revision(Generic[R]):
         now = int(time.time())
         ledger.sql.executemany(f"DELETE FROM {self.table.name} WHERE id = ?", [(row.id,) for row in self.removed])
         self._stamp(ledger)
-        ledger.sql.executemany(
+        ledger.insert(
             self.table.insert,
             [
                 (row.evidence_id, row.stamp_ns, row.first_id, row.superseded, now) + structs.astuple(row.record)  # noqa: RUF005

@@ -127,7 +127,7 @@ def _collector(settings: Settings, workers: Workers, pool: str, schedds: list[co
 
 
 def _schedd(workers: Workers, schedd: collector.ScheddAddress) -> Step:
-    (jobs,) = workers.call(queue.count_jobs, schedd, ["true"])
+    (jobs,) = workers.call(queue.count_jobs, schedd, "true")
     yield "ok", f"HTCondor {schedd.version.split()[1:2][0]}, {jobs} jobs in the queue"
     (limit,) = workers.call(history.read_scan_limit, schedd)
     for source, name in ((Source.HISTORY, "history"), (Source.EPOCH, "epoch history")):

@@ -46,7 +46,7 @@ def ask_pools(
                     tracker.conclude(scan)
                 else:
                     constraint = "ClusterId == {} && ProcId == {}".format(*job)
-                    batches = list(workers.call(queue.read_jobs, schedd, options, constraint, False))
+                    batches = list(workers.call(queue.read_jobs, schedd, options, constraint))
                     batches += workers.call(history.read_job_records, schedd, options, constraint)
                     recorder.record(ad for batch in batches for ad in batch.observations())
             except QueryError as error:

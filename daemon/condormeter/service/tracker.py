@@ -1,8 +1,10 @@
 """Follow one schedd's queue from poll to poll, and fetch whole ads only of the jobs that have news."""
 
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from math import ceil
 from time import monotonic
 from typing import TypeVar
@@ -19,11 +21,14 @@ from condormeter.sources import queue
 from condormeter.sources.collector import ScheddAddress
 from condormeter.sources.options import AdOptions
 
+# Each slice costs the schedd a fork and a walk of its queue, and a worker about 150 MiB.
 _SLICE_ADS = 25_000
-_SLICE_PULSES = 60_000
+_SLICE_FIRST_RUNS = 52_000
+_SLICE_PULSES = 150_000
 _OVERLAP_SECONDS = 60
 
 T = TypeVar("T")
+_AdQuery = Callable[[ScheddAddress, AdOptions, str], Iterator[queue.AdBatch]]
 
 
 class Scan(Struct):
@@ -52,28 +57,24 @@ class QueueTracker:
 
     def scan(self, schedd: ScheddAddress, options: AdOptions, scan: Scan) -> None:
         scan.began, scan.unconfirmed = monotonic(), set(self.live)
-        stopped_time = self.ledger.get(self._stopped_key, int, 0)
-        stopped = queue.stopped_since(stopped_time)
-        if self.live:
-            changed = self._compare_pulses(schedd, scan)
-            running, stopped_jobs = len(self.live) + len(changed), 0
-        else:
-            running, stopped_jobs = self.workers.call(queue.count_jobs, schedd, [queue.ON_A_SLOT, stopped])
-            changed = set()
-        if running and (not self.live or len(changed) > max(_SLICE_ADS, running / 2)):
-            running = max(running - len(self.live), len(changed))
-            slices = [f"{each} && {queue.ON_A_SLOT}" for each in _slices(running, _SLICE_ADS)]
-            self._side_by_side(lambda constraint: self._read(schedd, options, constraint, scan, True), slices)
-            changed = set()
-        elif not (self.live or stopped_jobs):
+        stopped = queue.stopped_since(self.ledger.get(self._stopped_key, int, 0))
+        changed = self._compare_pulses(schedd, scan) if self.live else set()
+        if not self.live or len(changed) > max(_SLICE_ADS, len(self.live) / 2):
+            others = f"(!{queue.FIRST_RUN} && ({queue.ON_A_SLOT} || {stopped}))"
+            (first_runs,), (other_jobs,) = (
+                self._ask(queue.count_jobs, schedd, each) for each in (queue.FIRST_RUN, others)
+            )
+            reads = [(queue.read_first_runs, each) for each in _slices(first_runs, _SLICE_FIRST_RUNS)]
+            reads += [(queue.read_jobs, f"{each} && {others}") for each in _slices(other_jobs, _SLICE_ADS)]
+            self._side_by_side([partial(self._read, read, schedd, options, each, scan) for read, each in reads])
             return
         wanted = changed | scan.unconfirmed
-        slices = _slices(len(wanted) + stopped_jobs, _SLICE_ADS)
+        slices = _slices(len(wanted) or 1, _SLICE_ADS)
         keys: defaultdict[int, list[int]] = defaultdict(list)
         for key in wanted:
             keys[sum(split_job_key(key)) % len(slices)].append(key)
         constraints = [f"{each} && ({queue.any_of(keys[index])} || {stopped})" for index, each in enumerate(slices)]
-        self._side_by_side(lambda constraint: self._read(schedd, options, constraint, scan, False), constraints)
+        self._side_by_side([partial(self._read, queue.read_jobs, schedd, options, each, scan) for each in constraints])
 
     def conclude(self, scan: Scan) -> set[str]:
         """Record the runs that have ended or begun again. Returns the schedd names that their ads carry."""
@@ -96,7 +97,7 @@ class QueueTracker:
 
     def _compare_pulses(self, schedd: ScheddAddress, scan: Scan) -> set[int]:
         slices = [f"{each} && {queue.ON_A_SLOT}" for each in _slices(len(self.live), _SLICE_PULSES)]
-        answers = self._side_by_side(lambda each: list(self.workers.call(queue.read_pulses, schedd, each)), slices)
+        answers = self._side_by_side([partial(self._ask, queue.read_pulses, schedd, each) for each in slices])
         changed, uncounted, self._uncounted = set(), self._uncounted, {}
         for (pulses,) in answers:
             scan.schedd_time = pulses.schedd_time or scan.schedd_time
@@ -116,8 +117,8 @@ class QueueTracker:
         """A zero that might have been an earlier run's becomes this run's with age alone."""
         return (scan.schedd_time or 0) - live.start_time >= self.judge.update_seconds
 
-    def _read(self, schedd: ScheddAddress, options: AdOptions, constraint: str, scan: Scan, running_only: bool) -> None:
-        for batch in self.workers.call(queue.read_jobs, schedd, options, constraint, running_only):
+    def _read(self, query: _AdQuery, schedd: ScheddAddress, options: AdOptions, constraint: str, scan: Scan) -> None:
+        for batch in self.workers.call(query, schedd, options, constraint):
             ads, runs = batch.observations(), []
             with self.ledger.transaction():
                 scan.ads_read += len(ads)
@@ -159,18 +160,23 @@ class QueueTracker:
             del self.live[key]
         return [_last_seen(live, ad, self.queue_time) for live, ad in take_live(self.ledger, self.name, keys)]
 
-    def _side_by_side(self, read: Callable[[str], T], constraints: list[str]) -> list[T]:
-        if len(constraints) == 1:
-            return [read(constraints[0])]
+    def _ask(
+        self, query: Callable[[ScheddAddress, str], Iterator[T]], schedd: ScheddAddress, constraint: str
+    ) -> list[T]:
+        return list(self.workers.call(query, schedd, constraint))
+
+    def _side_by_side(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
+        if len(tasks) < 2:
+            return [task() for task in tasks]
         threads = ThreadPoolExecutor(self.workers.settings.workers)
         try:
-            return list(threads.map(read, constraints))
+            return list(threads.map(operator.call, tasks))
         finally:
             threads.shutdown(cancel_futures=True)
 
 
 def _slices(jobs: int, most: int) -> list[str]:
-    count = max(1, ceil(jobs / most))
+    count = ceil(jobs / most)
     return [queue.slice_of(index, count) for index in range(count)]
 
 

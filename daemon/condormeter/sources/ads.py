@@ -73,11 +73,13 @@ _INTERPRETED = """
     ResidentSetSize ResidentSetSize_RAW ImageSize ImageSize_RAW TransferringInput TransferringOutput
     RoutedToJobId RoutedFromJobId GridResource DAGManNodesLog DAGNodeName
 """.split()  # noqa: SIM905
-# Every attribute costs the schedd time, 100,000 times over. These say nothing about a run that is still going.
-_ONLY_WHEN_ENDED = """
-    ClusterId ProcId QDate EpochWriteDate LastJobStatus EnteredCurrentStatus CompletionDate ExitBySignal ExitSignal
-    VacateReason VacateReasonCode HoldReason HoldReasonCode LastHoldReason RemoveReason LastRemoteHost NumJobStarts
-    CommittedSuspensionTime UncommittedSuspensionTime ImageSize ImageSize_RAW DAGParentNodeNames
+# Every attribute costs the schedd time, 100,000 times over. These are all that a vanilla job's first run needs.
+_FOR_FIRST_RUNS = """
+    GlobalJobId Owner AcctGroup AccountingGroup JobBatchName RemoteHost JobCurrentStartDate JobCurrentStartExecutingDate
+    ShadowBday RemoteUserCpu RemoteSysCpu StatsLifetimeStarter CumulativeSuspensionTime NumHolds CpusProvisioned
+    OriginalCpus RequestCpus GPUsProvisioned RequestGPUs GPUsAverageUsage GPUsMemoryUsage RequestMemory ResidentSetSize
+    ResidentSetSize_RAW TransferringInput TransferringOutput RoutedToJobId RoutedFromJobId DAGManJobId DAGManNodesLog
+    DAGNodeName
 """.split()  # noqa: SIM905
 
 _FIELDS = Observation.__struct_fields__
@@ -88,6 +90,7 @@ _REQUIRED_FIELDS = len(_FIELDS) - len(Observation.__struct_defaults__)
 _GLOBAL_ID = re.compile(r"(.{1,255})#(\d{1,10})\.(\d{1,10})#(\d{1,10})")
 
 Values = dict[str, Any]
+_decode_json = msgspec.json.Decoder().decode
 
 
 class UnreadableAdError(ValueError):
@@ -111,11 +114,17 @@ def evaluate(ad: classad2.ClassAd, expression: classad2.ExprTree) -> SiteValue |
     return value if type(value) in (str, int, float, bool) else None
 
 
-def read_values(ad: classad2.ClassAd, wanted: Iterable[str]) -> Values:
+def read_values(ad: classad2.ClassAd, wanted: Iterable[str], *, is_projected: bool = False) -> Values:
     """The ad by lower-case name, with the expressions among the `wanted` attributes evaluated."""
     text = as_json(ad)
-    values = {name.lower(): value for name, value in msgspec.json.decode(text).items()}
-    if _EXPRESSION_MARK in text:
+    values: Values = _decode_json(text)
+    has_expressions = _EXPRESSION_MARK in text
+    if is_projected and not has_expressions and "globaljobid" in values:
+        # A schedd spells names as the projection did, but for those that it adds.
+        values["servertime"] = values.get("ServerTime")
+        return values
+    values = {name.lower(): value for name, value in values.items()}
+    if has_expressions:
         for name in [name for name, value in values.items() if type(value) is str and value[:6] == _EXPRESSION_MARK]:
             values[name] = evaluate(ad, classad2.ExprTree(name)) if name in wanted else None
     return values
@@ -159,14 +168,14 @@ class AdReader:
             [name and f"MachineAttr{name}{index}" for name in ("Cpus", *options.machine_attributes)]
             for index in range(_MACHINE_HISTORY_LENGTH)
         ]
-        self._machine_keys = [[name and name.lower() for name in names] for names in machine_names]
+        self._machine_keys = [[(name or "").lower() for name in names] for names in machine_names]
         site_expressions = [*self._tags.values(), *self._numbers.values(), *self._texts.values()]
         self.cores_attributes = _references([self._cores] if self._cores is not None else [])
         extras = [*_references(site_expressions), *self.cores_attributes, options.job_type_attribute]
         names = [*_COPIED.values(), *_INTERPRETED, *(name for names in machine_names for name in names), *extras]
-        self.attributes = list(dict.fromkeys(filter(None, names)))
-        self.running_attributes = [name for name in self.attributes if name not in _ONLY_WHEN_ENDED or name in extras]
-        self.wanted = frozenset(name.lower() for name in self.attributes)
+        self.attributes = _in_lower_case(names)
+        self.first_run_attributes = _in_lower_case([*_FOR_FIRST_RUNS, *machine_names[0], *extras])
+        self.wanted = frozenset(self.attributes)
 
     def read(self, ad: classad2.ClassAd, source: Source) -> Observation:
         return self.interpret(ad, read_values(ad, self.wanted), source)
@@ -243,7 +252,7 @@ class AdReader:
         get = values.get
         machines = []
         for keys in self._machine_keys:
-            if not any(found := [get(key) for key in keys]):  # type: ignore[arg-type]
+            if not any(found := tuple(map(get, keys))):
                 break
             machines.append(Machine(*map(amount, found)))
         observation.machines = tuple(machines)
@@ -310,6 +319,10 @@ def _validated(row: list[Any]) -> Observation:
                 raise UnreadableAdError(f"the ad has no valid {_COPIED.get(_FIELDS[index], 'job id')}") from None
             row[index] = None
     return Observation(*row)
+
+
+def _in_lower_case(names: list[str | None]) -> list[str]:
+    return list(dict.fromkeys(name.lower() for name in names if name))
 
 
 def _parse(name: str, source: str) -> classad2.ExprTree:

@@ -24,6 +24,7 @@ from condormeter.model.totals import WaitingJobs
 from condormeter.sources.ads import (
     AdReader,
     UnreadableAdError,
+    Values,
     accounting_group,
     amount,
     as_json,
@@ -41,6 +42,9 @@ _RUNNING = "(JobStatus == 2 || JobStatus > 5)"
 ON_A_SLOT = (
     f"({_RUNNING} || (JobStatus > 2 && ShadowBday isnt undefined && EnteredCurrentStatus > time() - {STOP_SECONDS}))"
 )
+
+FIRST_RUN = "((JobStatus == 2 && JobUniverse == 5 && JobStartDate is JobCurrentStartDate) is true)"
+_IMPLIED_BY_FIRST_RUN = {"jobstatus": 2, "jobuniverse": 5}
 
 
 class _Pulse(msgspec.Struct, gc=False):
@@ -80,13 +84,17 @@ class Pulses(msgspec.Struct):
     schedd_time: int | None
 
 
-def in_batches(ads: list[classad2.ClassAd], reader: AdReader, source: Source) -> Iterator[AdBatch]:
+def in_batches(
+    ads: list[classad2.ClassAd], reader: AdReader, source: Source, implied: Values | None = None
+) -> Iterator[AdBatch]:
     """Empties `ads` from its end, to give memory back early."""
     while ads:
         observations, fingerprints, faults, schedd_time = [], [], [], None
         for ad in ads[-BATCH_ADS:]:
             try:
-                values = read_values(ad, reader.wanted)
+                values = read_values(ad, reader.wanted, is_projected=True)
+                if implied:
+                    values |= implied
                 observations.append(reader.interpret(ad, values, source))
             except (UnreadableAdError, msgspec.DecodeError, RecursionError) as error:
                 faults.append(str(error))
@@ -116,19 +124,23 @@ def stopped_since(schedd_time: int) -> str:
         "JobCurrentStartDate isnt undefined || JobStatus == 4 || (DAGManJobId isnt undefined && NumHolds > 0)"
     )
     clock_stepped_back = f"time() < {schedd_time}"
-    return f"(!{ON_A_SLOT} && (EnteredCurrentStatus >= {schedd_time} || {clock_stepped_back}) && ({worth_recording}))"
+    is_news = f"(EnteredCurrentStatus >= {schedd_time} || {clock_stepped_back}) && ({worth_recording})"
+    return f"(JobStatus != 2 && (!{ON_A_SLOT} && {is_news}))"
 
 
-def count_jobs(schedd: ScheddAddress, constraints: list[str]) -> Iterator[int]:
-    for constraint in constraints:
-        summary = schedd.connect().query(constraint, opts=htcondor2.QueryOpt.SummaryOnly)
-        yield int(summary[0]["Jobs"])
+def count_jobs(schedd: ScheddAddress, constraint: str) -> Iterator[int]:
+    yield int(schedd.connect().query(constraint, opts=htcondor2.QueryOpt.SummaryOnly)[0]["Jobs"])
 
 
-def read_jobs(schedd: ScheddAddress, options: AdOptions, constraint: str, running_only: bool) -> Iterator[AdBatch]:
+def read_jobs(schedd: ScheddAddress, options: AdOptions, constraint: str) -> Iterator[AdBatch]:
     reader = AdReader(options)
-    ads = schedd.connect().query(constraint, reader.running_attributes if running_only else reader.attributes)
-    yield from in_batches(ads, reader, Source.QUEUE)
+    yield from in_batches(schedd.connect().query(constraint, reader.attributes), reader, Source.QUEUE)
+
+
+def read_first_runs(schedd: ScheddAddress, options: AdOptions, constraint: str) -> Iterator[AdBatch]:
+    reader = AdReader(options)
+    ads = schedd.connect().query(f"{constraint} && {FIRST_RUN}", reader.first_run_attributes)
+    yield from in_batches(ads, reader, Source.QUEUE, _IMPLIED_BY_FIRST_RUN)
 
 
 def read_pulses(schedd: ScheddAddress, constraint: str) -> Iterator[Pulses]:
@@ -148,7 +160,9 @@ def count_waiting(schedd: ScheddAddress, options: AdOptions) -> Iterator[Waiting
     """The schedd groups alike jobs itself, so half a million of them cost the daemon a few ads."""
     reader = AdReader(options)
     routed = "RoutedToJobId" if options.counts_routed_copy else "RoutedFromJobId"
-    constraint = f"!{_RUNNING} && {routed} is undefined && (JobUniverse != {PARALLEL} || ProcId == 0)"
+    constraint = (
+        f"JobStatus != 2 && (JobStatus < 6 && {routed} is undefined && (JobUniverse != {PARALLEL} || ProcId == 0))"
+    )
     projection = ["Owner", "AcctGroup", "AccountingGroup", "JobStatus", "JobUniverse", "GridResource"]
     projection += ["RequestCpus", "OriginalCpus", "MaxHosts", *reader.cores_attributes]
     for ad in schedd.connect().query(constraint, projection, opts=htcondor2.QueryOpt.GroupBy):
