@@ -167,7 +167,6 @@ def resend(
 def tune_interpreter() -> None:
     # influxdb-client imports numpy, whose threads would spin for nothing.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    sys.setswitchinterval(0.001)
     # Records form no cycles, and the default threshold makes the collector walk them over and over.
     gc.set_threshold(200_000, 20, 100)
 

@@ -2,6 +2,7 @@
 
 import gzip
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import structlog
@@ -40,13 +41,19 @@ class Delivery:
     def send_records(self) -> bool:
         """One batch of each kind that goes to the main bucket. Returns whether there was any."""
         sent = self._send_spooled(is_sample=False)
-        for table in outbox.RECORD_TABLES:
-            last_id, lines = self._lines(table, outbox.delivered_id(self.ledger, table), 0, _LAST_NS)
-            if lines:
-                self._send(table, lines)
-                outbox.mark_delivered(self.ledger, table, last_id)
-                sent = True
-        return sent
+        # The next batch is made while the server works on the one before.
+        with ThreadPoolExecutor(1) as server:
+            pending = []
+            for table in outbox.RECORD_TABLES:
+                delivered_id = outbox.delivered_id(self.ledger, table)
+                last_id, lines = self._lines(table, delivered_id, 0, _LAST_NS)
+                if last_id > delivered_id:
+                    pending.append(server.submit(self._deliver, table, lines, last_id))
+        return bool([each.result() for each in pending]) or sent
+
+    def _deliver(self, table: str, lines: list[str], last_id: int) -> None:
+        self._send(table, lines)
+        outbox.mark_delivered(self.ledger, table, last_id)
 
     def send_samples(self) -> bool:
         return self._send_spooled(is_sample=True)
@@ -54,12 +61,8 @@ class Delivery:
     def resend(self, since_time: int, until_time: int) -> Iterator[int]:
         """Send a time range again, byte for byte. Yields the size of each batch."""
         for table in outbox.RECORD_TABLES:
-            last_id = 0
-            while (
-                batch := self._lines(
-                    table, last_id, since_time * NS_PER_SECOND, min(until_time * NS_PER_SECOND, _LAST_NS)
-                )
-            )[1]:
+            last_id, bounds = 0, (since_time * NS_PER_SECOND, min(until_time * NS_PER_SECOND, _LAST_NS))
+            while (batch := self._lines(table, last_id, *bounds))[0] > last_id:
                 last_id, lines = batch
                 self._send(table, lines)
                 yield len(lines)
@@ -75,15 +78,17 @@ class Delivery:
                 yield len(rows)
 
     def _lines(self, table: str, after_id: int, since_ns: int, until_ns: int) -> tuple[int, list[str]]:
-        condition = f"id > ? AND +stamp_ns >= ? AND +stamp_ns < ? ORDER BY id LIMIT {outbox.BATCH_LINES}"
-        bounds = after_id, since_ns, until_ns
-        if table == "rollups":
-            numbered = self.ledger.rows(f"SELECT id, line FROM rollups WHERE {condition}", *bounds)
-            return numbered[-1][0] if numbered else after_id, [line for _, line in numbered]
-        with self.ledger.transaction():
-            rows: list[Any] = (RUNS if table == "runs" else JOBS).select(self.ledger, condition, *bounds)
-            last_id = rows[-1].id if rows else after_id
-            outbox.mark_offered(self.ledger, table, last_id)
+        condition = f"id > {after_id} AND +stamp_ns >= {since_ns} AND +stamp_ns < {until_ns}"
+        batch = f"SELECT id FROM {table} WHERE {condition} ORDER BY id LIMIT {outbox.BATCH_LINES}"
+        if (last_id := self.ledger.value(f"SELECT max(id) FROM ({batch})")) is None:
+            return after_id, []
+        # From here on, a row that changes is written anew under a later id, and keeps its point.
+        outbox.mark_offered(self.ledger, table, last_id)
+        condition += f" AND id <= {last_id} ORDER BY id"
+        with self.ledger.snapshot() as reader:
+            if table == "rollups":
+                return last_id, [line for (line,) in reader.rows(f"SELECT line FROM rollups WHERE {condition}")]
+            rows: list[Any] = (RUNS if table == "runs" else JOBS).select(reader, condition)
         return last_id, list(map(record_line, rows))
 
     def _bucket(self, origin: str) -> str:
@@ -91,7 +96,7 @@ class Delivery:
         return (settings.samples_bucket if origin == "samples" else None) or settings.bucket
 
     def _send(self, origin: str, lines: list[str]) -> None:
-        refusals = self.influx.write(self._bucket(origin), outbox.compress(lines))
+        refusals = self.influx.write(self._bucket(origin), outbox.compress(lines)) if lines else []
         with self.ledger.transaction() as sql:
             # What was refused earlier is now either stored, out of date, or refused again.
             if self.ledger.value("SELECT 1 FROM refused LIMIT 1"):

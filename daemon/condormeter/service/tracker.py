@@ -1,7 +1,6 @@
 """Follow one schedd's queue from poll to poll, and fetch whole ads only of the jobs that have news."""
 
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,7 +13,7 @@ from msgspec import Struct, structs
 from condormeter.alerts.rules import Judge
 from condormeter.ledger.live import load_live, save_live, take_live
 from condormeter.ledger.recorder import Recorder
-from condormeter.model.evidence import ACTIVE_STATUSES, IDLE, Observation, Source, job_key, split_job_key
+from condormeter.model.evidence import ACTIVE_STATUSES, IDLE, Observation, Source, job_key
 from condormeter.model.live import LiveRun, follow
 from condormeter.service.workers import Workers
 from condormeter.sources import queue
@@ -24,7 +23,7 @@ from condormeter.sources.options import AdOptions
 # Each slice costs the schedd a fork and a walk of its queue, and a worker about 150 MiB.
 _SLICE_ADS = 25_000
 _SLICE_FIRST_RUNS = 52_000
-_SLICE_PULSES = 150_000
+_SLICE_PULSES = 130_000
 _OVERLAP_SECONDS = 60
 
 T = TypeVar("T")
@@ -58,23 +57,29 @@ class QueueTracker:
     def scan(self, schedd: ScheddAddress, options: AdOptions, scan: Scan) -> None:
         scan.began, scan.unconfirmed = monotonic(), set(self.live)
         stopped = queue.stopped_since(self.ledger.get(self._stopped_key, int, 0))
-        changed = self._compare_pulses(schedd, scan) if self.live else set()
-        if not self.live or len(changed) > max(_SLICE_ADS, len(self.live) / 2):
-            others = f"(!{queue.FIRST_RUN} && ({queue.ON_A_SLOT} || {stopped}))"
-            (first_runs,), (other_jobs,) = (
-                self._ask(queue.count_jobs, schedd, each) for each in (queue.FIRST_RUN, others)
-            )
-            reads = [(queue.read_first_runs, each) for each in _slices(first_runs, _SLICE_FIRST_RUNS)]
-            reads += [(queue.read_jobs, f"{each} && {others}") for each in _slices(other_jobs, _SLICE_ADS)]
-            self._side_by_side([partial(self._read, read, schedd, options, each, scan) for read, each in reads])
+        if self.live:
+            slices = _slices(len(self.live), _SLICE_PULSES)
+            keys: list[list[int]] = [[] for _ in slices]
+            for key in self.live:
+                keys[queue.slice_index(key, len(slices))].append(key)
+            uncounted, self._uncounted = self._uncounted, {}
+
+            def read_news(constraint: str, known: list[int]) -> None:
+                wanted = self._compare_pulses(schedd, constraint, uncounted, scan)
+                wanted += scan.unconfirmed.intersection(known).difference(wanted)
+                for first in range(0, len(wanted) or 1, _SLICE_ADS):
+                    news = f"{queue.any_of(wanted[first : first + _SLICE_ADS])} || {'false' if first else stopped}"
+                    self._read(queue.read_jobs, schedd, options, f"{constraint} && ({news})", scan)
+
+            self._side_by_side([partial(read_news, *each) for each in zip(slices, keys, strict=True)])
             return
-        wanted = changed | scan.unconfirmed
-        slices = _slices(len(wanted) or 1, _SLICE_ADS)
-        keys: defaultdict[int, list[int]] = defaultdict(list)
-        for key in wanted:
-            keys[sum(split_job_key(key)) % len(slices)].append(key)
-        constraints = [f"{each} && ({queue.any_of(keys[index])} || {stopped})" for index, each in enumerate(slices)]
-        self._side_by_side([partial(self._read, queue.read_jobs, schedd, options, each, scan) for each in constraints])
+        others = f"(!{queue.FIRST_RUN} && ({queue.ON_A_SLOT} || {stopped}))"
+        (first_runs,), (other_jobs,) = (
+            self.workers.call(queue.count_jobs, schedd, each) for each in (queue.FIRST_RUN, others)
+        )
+        reads = [(queue.read_first_runs, each) for each in _slices(first_runs, _SLICE_FIRST_RUNS)]
+        reads += [(queue.read_jobs, f"{each} && {others}") for each in _slices(other_jobs, _SLICE_ADS)]
+        self._side_by_side([partial(self._read, read, schedd, options, each, scan) for read, each in reads])
 
     def conclude(self, scan: Scan) -> set[str]:
         """Record the runs that have ended or begun again. Returns the schedd names that their ads carry."""
@@ -95,27 +100,26 @@ class QueueTracker:
         with self.ledger.transaction():
             self.recorder.record(self._end(self.live), settle=True)
 
-    def _compare_pulses(self, schedd: ScheddAddress, scan: Scan) -> set[int]:
-        slices = [f"{each} && {queue.ON_A_SLOT}" for each in _slices(len(self.live), _SLICE_PULSES)]
-        answers = self._side_by_side([partial(self._ask, queue.read_pulses, schedd, each) for each in slices])
-        changed, uncounted, self._uncounted = set(), self._uncounted, {}
-        for (pulses,) in answers:
-            scan.schedd_time = pulses.schedd_time or scan.schedd_time
-            for key, fingerprint in zip(pulses.keys, pulses.fingerprints, strict=True):
-                if (live := self.live.get(key)) is not None and live.fingerprint == fingerprint:
-                    if live.sample is None and live.starter_seconds and self._has_just_aged(live, scan):
-                        changed.add(key)
-                    else:
-                        scan.unconfirmed.discard(key)
-                elif uncounted.get(key) == fingerprint:
-                    self._uncounted[key] = fingerprint
+    def _compare_pulses(
+        self, schedd: ScheddAddress, constraint: str, uncounted: dict[int, int], scan: Scan
+    ) -> list[int]:
+        """Confirms the runs that have no news, and returns the keys of the other jobs."""
+        (pulses,) = self.workers.call(queue.read_pulses, schedd, f"{constraint} && {queue.ON_A_SLOT}")
+        scan.schedd_time = pulses.schedd_time or scan.schedd_time
+        # A zero that might have been an earlier run's becomes this run's with age alone.
+        aged_time = (scan.schedd_time or 0) - self.judge.update_seconds
+        changed = []
+        for key, fingerprint in zip(pulses.keys, pulses.fingerprints, strict=True):
+            if (live := self.live.get(key)) is not None and live.fingerprint == fingerprint:
+                if live.sample is None and live.starter_seconds and live.start_time <= aged_time:
+                    changed.append(key)
                 else:
-                    changed.add(key)
+                    scan.unconfirmed.discard(key)
+            elif uncounted.get(key) == fingerprint:
+                self._uncounted[key] = fingerprint
+            else:
+                changed.append(key)
         return changed
-
-    def _has_just_aged(self, live: LiveRun, scan: Scan) -> bool:
-        """A zero that might have been an earlier run's becomes this run's with age alone."""
-        return (scan.schedd_time or 0) - live.start_time >= self.judge.update_seconds
 
     def _read(self, query: _AdQuery, schedd: ScheddAddress, options: AdOptions, constraint: str, scan: Scan) -> None:
         for batch in self.workers.call(query, schedd, options, constraint):
@@ -159,11 +163,6 @@ class QueueTracker:
         for key in keys:
             del self.live[key]
         return [_last_seen(live, ad, self.queue_time) for live, ad in take_live(self.ledger, self.name, keys)]
-
-    def _ask(
-        self, query: Callable[[ScheddAddress, str], Iterator[T]], schedd: ScheddAddress, constraint: str
-    ) -> list[T]:
-        return list(self.workers.call(query, schedd, constraint))
 
     def _side_by_side(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
         if len(tasks) < 2:

@@ -67,7 +67,7 @@ _COPIED = {
     "dag_parents": "DAGParentNodeNames",
 }
 _INTERPRETED = """
-    ClusterId ProcId QDate EpochWriteDate Owner AcctGroup AccountingGroup JobBatchName CompletionDate
+    QDate EpochWriteDate Owner AcctGroup AccountingGroup JobBatchName CompletionDate
     LastSuspensionTime ExitBySignal ExitSignal VacateReason HoldReason LastHoldReason RemoveReason
     RemoteHost LastRemoteHost CpusProvisioned OriginalCpus RequestCpus MaxHosts AllRemoteHosts GPUsProvisioned
     ResidentSetSize ResidentSetSize_RAW ImageSize ImageSize_RAW TransferringInput TransferringOutput

@@ -112,6 +112,10 @@ def slice_of(index: int, count: int) -> str:
     return "true" if count == 1 else f"((ClusterId + ProcId) % {count} == {index})"
 
 
+def slice_index(key: int, count: int) -> int:
+    return ((key >> 32) + (key & 0xFFFFFFFF)) % count
+
+
 def any_of(keys: Iterable[int]) -> str:
     """A look-up in a nested ad costs the schedd the same for ten jobs as for ten thousand."""
     members = ";".join("j{}_{}=true".format(*split_job_key(key)) for key in keys)
