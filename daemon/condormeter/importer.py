@@ -4,12 +4,12 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 from msgspec import Struct, structs
 
-from condormeter.config import Settings
+from condormeter.config import CondorSettings, Settings
 from condormeter.errors import CondormeterError
 from condormeter.ledger import gaps, gauges
 from condormeter.ledger.database import Ledger
@@ -18,13 +18,14 @@ from condormeter.model.evidence import JobLog, Observation, Source
 from condormeter.model.records import MIB
 from condormeter.model.totals import pool_capacity
 from condormeter.model.workflows import DagLayout
+from condormeter.service.workers import Workers
 from condormeter.sources.collector import local_pool
-from condormeter.sources.files import FileReader, Item, SlotReading, UnknownFileError, dag_file_beside
+from condormeter.sources.file_batches import Batch, EndOfFile, Input, read_batches
+from condormeter.sources.files import SlotReading, dag_file_beside
 from condormeter.sources.input_file import Assumption, Fault, LogOptions
 
-_BATCH_RECORDS = 2500
 _MAX_SHOWN_FAULTS = 100
-_MAX_FILES_PEEKED = 200
+_WORTH_A_WORKER_BYTES = 2 * MIB
 _HISTORY_KINDS = {Source.HISTORY: "history", Source.EPOCH: "epochs"}
 
 
@@ -38,92 +39,74 @@ class ImportSummary(Struct):
     layouts: list[DagLayout] = []
 
 
-class _Input(Struct):
-    path: Path
-    name: str
-    is_named: bool
-    """By the user, and not merely found in a directory."""
-
-
 class Importer:
     def __init__(
         self, ledger: Ledger, settings: Settings, log_options: LogOptions, warn: Callable[[str], None]
     ) -> None:
-        self.ledger, self.settings, self.warn = ledger, settings, warn
+        self.ledger, self.settings, self.log_options, self.warn = ledger, settings, log_options, warn
         self.summary = ImportSummary()
         self._recorder = Recorder(ledger, settings.rules)
-        known_schedds = frozenset(name for (name,) in ledger.rows("SELECT name FROM schedds"))
-        self._reader = FileReader(structs.replace(settings.ad_options, known_schedds=known_schedds), log_options)
         self._pool = settings.pool_name or next(iter(settings.pools), None) or local_pool()
-        self._ads: list[Observation] = []
-        self._logs: list[JobLog] = []
+        self._gaps = gaps.GapWatch(ledger)
         self._slots: list[SlotReading] = []
         self._said: set[str] = set()
-        self._gaps = gaps.GapWatch(ledger)
 
     def run(self, paths: list[Path], on_progress: Callable[[int, int], None]) -> ImportSummary:
         """`on_progress` takes the bytes done and the bytes in all."""
+        known_schedds = frozenset(name for (name,) in self.ledger.rows("SELECT name FROM schedds"))
+        options = structs.replace(self.settings.ad_options, known_schedds=known_schedds)
         with ExitStack() as cleanup:
-            inputs = [each for path in paths for each in _expand(path, cleanup)]
-            for each in inputs[:_MAX_FILES_PEEKED]:
-                with suppress(OSError):
-                    self._reader.learn_schedds(each.path)
-            sizes = [each.path.stat().st_size for each in inputs]
-            done_bytes, total_bytes = 0, sum(sizes)
-            for each, size_bytes in zip(inputs, sizes, strict=True):
-                self._read(each, lambda position, before=done_bytes: on_progress(before + position, total_bytes))  # type: ignore[misc]
-                done_bytes += size_bytes
-                on_progress(done_bytes, total_bytes)
-        self._flush()
+            inputs = tuple(each for path in paths for each in _expand(path, cleanup))
+            total_bytes = sum(each.size_bytes for each in inputs)
+            batches = read_batches(inputs, options, self.log_options)
+            if total_bytes > _WORTH_A_WORKER_BYTES:
+                workers = cleanup.enter_context(Workers(CondorSettings(timeout_seconds=3600)))
+                batches = workers.call(read_batches, inputs, options, self.log_options)
+            for batch in batches:
+                self._take(batch)
+                on_progress(batch.done_bytes, total_bytes)
         self._recorder.settle_all()
         self.summary.filled_gaps = self._gaps.close_filled()
         if not self.summary.files:
             raise CondormeterError(f"no file of HTCondor's could be read in {', '.join(map(str, paths))}")
         return self.summary
 
-    def _read(self, each: _Input, on_progress: Callable[[int], None]) -> None:
-        try:
-            for item in self._reader.read(each.path, each.name, on_progress):
-                self._take(item)
-        except UnknownFileError as error:
-            if each.is_named:
-                self._lose(str(error))
-        except OSError as error:
-            self._lose(f"cannot read {each.name}: {error.strerror}")
+    def _take(self, batch: Batch) -> None:
+        ads, logs = [], []
+        for item in batch.items:
+            if isinstance(item, Observation):
+                ads.append(item)
+                if (kind := _HISTORY_KINDS.get(item.source)) and item.seen_time:
+                    self._gaps.note(item.schedd, kind, item.seen_time)
+            elif isinstance(item, JobLog):
+                logs.append(item)
+            elif isinstance(item, SlotReading):
+                self._slots.append(item)
+            elif isinstance(item, DagLayout):
+                self.summary.layouts.append(item)
+            elif isinstance(item, Assumption):
+                self._say_once(item.text)
+            elif isinstance(item, Fault):
+                (self.warn if item.is_torn_end else self._lose)(str(item))
+            else:
+                self._end_file(item)
+        recorded = self._recorder.record(ads, logs, pool=self._pool)
+        self.summary.records += len(ads) + len(logs)
+        self.summary.changed_jobs += recorded.changed_jobs
+        for job_id in recorded.ambiguous_job_ids:
+            self._lose(f"job {job_id} of a log is ambiguous, as it fits jobs of several schedds; give --log-schedd")
+        if recorded.pruned_records:
+            self._say_once("Records older than what the ledger has pruned were left out, lest they count twice.")
+
+    def _end_file(self, end: EndOfFile) -> None:
+        if end.error:
+            self._lose(end.error)
         else:
             self.summary.files += 1
         if self._slots:
             capacity = pool_capacity((each.slot for each in self._slots), self.settings.condor.usable_memory_mib * MIB)
             gauges.note_slots(self.ledger, self._pool or "none", max(each.time for each in self._slots), capacity)
             self._slots.clear()
-
-    def _take(self, item: Item) -> None:
-        if isinstance(item, Observation):
-            self._ads.append(item)
-            if (kind := _HISTORY_KINDS.get(item.source)) and item.seen_time:
-                self._gaps.note(item.schedd, kind, item.seen_time)
-        elif isinstance(item, JobLog):
-            self._logs.append(item)
-        elif isinstance(item, SlotReading):
-            self._slots.append(item)
-        elif isinstance(item, DagLayout):
-            self.summary.layouts.append(item)
-        elif isinstance(item, Assumption):
-            self._say_once(item.text)
-        elif isinstance(item, Fault):
-            (self.warn if item.is_torn_end else self._lose)(str(item))
-        if len(self._ads) + len(self._logs) >= _BATCH_RECORDS:
-            self._flush()
-
-    def _flush(self) -> None:
-        recorded = self._recorder.record(self._ads, self._logs, pool=self._pool)
-        self.summary.records += len(self._ads) + len(self._logs)
-        self.summary.changed_jobs += recorded.changed_jobs
-        for job_id in recorded.ambiguous_job_ids:
-            self._lose(f"job {job_id} of a log is ambiguous, as it fits jobs of several schedds; give --log-schedd")
-        if recorded.pruned_records:
-            self._say_once("Records older than what the ledger has pruned were left out, lest they count twice.")
-        self._ads, self._logs = [], []
 
     def _say_once(self, message: str) -> None:
         if message not in self._said:
@@ -136,18 +119,21 @@ class Importer:
             self.warn(message)
 
 
-def _expand(path: Path, cleanup: ExitStack) -> Iterator[_Input]:
+def _expand(path: Path, cleanup: ExitStack) -> Iterator[Input]:
+    def found(file: Path, *, is_named: bool = False, name: str | None = None) -> Input:
+        return Input(file, name or str(file), file.stat().st_size, is_named)
+
     if path.is_dir():
-        yield from (_Input(each, str(each), is_named=False) for each in sorted(path.rglob("*")) if each.is_file())
-    elif path.is_file():
-        yield _Input(path, str(path), is_named=True)
+        yield from (found(each) for each in sorted(path.rglob("*")) if each.is_file())
+    elif path.is_file() and not path.is_relative_to("/dev"):
+        yield found(path, is_named=True)
         if (dag_file := dag_file_beside(path)).suffix == ".dag" and dag_file != path and dag_file.is_file():
-            yield _Input(dag_file, str(dag_file), is_named=False)
+            yield found(dag_file)
     elif str(path) == "-" or path.exists():
         # A log without years is read twice, which a pipe does not allow.
         copy = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="condormeter-"))  # noqa: SIM115
         shutil.copyfileobj(sys.stdin.buffer if str(path) == "-" else cleanup.enter_context(path.open("rb")), copy)
         copy.flush()
-        yield _Input(Path(copy.name), "standard input" if str(path) == "-" else str(path), is_named=True)
+        yield found(Path(copy.name), is_named=True, name="standard input" if str(path) == "-" else str(path))
     else:
         raise CondormeterError(f"there is no file or directory {path}")

@@ -106,19 +106,26 @@ def sum_usage(ledger: Ledger, query: UsageQuery, open_runs: Iterable[Run] = ()) 
     }
     groups = "".join(f", {expression}" for expression in query.groups)
     width = 1 + len(query.groups)
-    share = "CASE WHEN start_time >= first AND end_time < stop THEN 1.0 ELSE " + (
-        "(min(end_time, stop) - max(start_time, first)) * 1.0 / (end_time - start_time) END"
-    )
-    sums = ", ".join(f"sum(({expression}) * {share})" for expression in _SHARED.values())
     usage: defaultdict[Key, Usage] = defaultdict(Usage)
-    ended = "NOT superseded AND outcome != 'running' AND end_time < :until + :longest_run"
-    for table, condition in (("runs", ended), ("open_runs", "true")):
+    ended = "NOT superseded AND outcome != 'running' AND end_time >= :since AND end_time < :until + :longest_run"
+    overlapping = (
+        "CROSS JOIN periods ON first <= end_time AND first > start_time - :longest_period AND stop > start_time"
+    )
+    share = "coalesce((min(end_time, stop) - max(start_time, first)) * 1.0 / (end_time - start_time), 1)"
+    # Most runs lie within one period. They need no share, which makes them twice as fast to sum.
+    within = "periods CROSS JOIN runs ON end_time >= first AND end_time < stop AND start_time >= first"
+    across = "(start_time < first OR end_time >= stop)"
+    if len(edges) == 2:
+        across += " AND (end_time < :since + :longest_run OR end_time >= :until)"  # The index alone answers this.
+    for source, condition, factor in (
+        (within, "NOT superseded AND outcome != 'running'", ""),
+        (f"runs {overlapping}", f"{ended} AND {across}", f" * {share}"),
+        (f"open_runs {overlapping}", "true", f" * {share}"),
+    ):
+        sums = ", ".join(f"sum(({expression}){factor})" for expression in _SHARED.values())
         statement = f"""
-            SELECT first {groups}, outcome, sum((end_time < stop) * attempts), {sums}
-            FROM {table} CROSS JOIN periods
-                ON first <= end_time AND first > start_time - :longest_period AND stop > start_time
-            WHERE end_time >= :since AND {condition} AND ({query.condition})
-            GROUP BY first {groups}, outcome
+            SELECT first {groups}, outcome, sum({"(end_time < stop) * " if factor else ""}attempts), {sums}
+            FROM {source} WHERE {condition} AND ({query.condition}) GROUP BY first {groups}, outcome
         """
         for row in sql.execute(statement, parameters):
             totals, (outcome, runs, *amounts) = usage[row[:width]], row[width:]

@@ -21,7 +21,7 @@ def die_with_parent(lifeline_fd: int) -> None:
 def serve(connection: Connection) -> None:
     import condormeter.sources.history  # noqa: F401 - loads the bindings before the first call needs them
 
-    gc.disable()  # Ads come by the 100,000 and form no cycles, and a worker is replaced regularly.
+    gc.set_threshold(500_000)  # Ads come by the 100,000, and form no cycles.
     while True:
         try:
             function, arguments = connection.recv()

@@ -61,9 +61,9 @@ class LogClock:
             raise ValueError(text)
         self._has_guessed_zone |= not suffix and self.options.timezone is None
         zone = datetime.strptime(suffix, "%z").tzinfo if suffix else self.zone
-        early, late = (
-            each + int(minute) * 60 + int(seconds) for each in _hour_starts(year, month, day, int(hour), zone)
-        )
+        early, late = _hour_starts(year, month, day, int(hour), zone)
+        past_seconds = int(minute) * 60 + int(seconds)
+        early, late = early + past_seconds, late + past_seconds
         # When summer time ends an hour comes twice, and the order of the events tells which.
         self._last_text, self._last_time = text, late if early < late and early < self._last_time - 60 else early
         return self._last_time
