@@ -73,9 +73,7 @@ class Ledger:
             version = self._check_format(path)
             if not read_only:
                 self._prepare(version, durable)
-            elif version == len(MIGRATIONS):
-                self.sql.executescript("PRAGMA threads = 2; PRAGMA cache_size = -32000")  # For sorting.
-            else:
+            elif version < len(MIGRATIONS):
                 raise CondormeterError(f"{path} has an older format; `condormeter run --once` upgrades it")
         except BaseException:
             self.sql.close()

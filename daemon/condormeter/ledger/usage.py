@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any
 
@@ -93,51 +94,66 @@ def recorded_span(ledger: Ledger, open_runs: list[Run], since_time: int, until_t
 
 def sum_usage(ledger: Ledger, query: UsageQuery, open_runs: Iterable[Run] = ()) -> defaultdict[Key, Usage]:
     """Runs and jobs are counted in the period in which they end. Needs a connection that no other thread uses."""
-    sql, edges = ledger.sql, query.edges
-    sql.execute("CREATE TEMP TABLE IF NOT EXISTS periods (first INTEGER PRIMARY KEY, stop INTEGER)")
-    sql.execute("DELETE FROM periods")
-    sql.executemany("INSERT INTO periods VALUES (?, ?)", pairwise(edges))
+    with ThreadPoolExecutor(1) as second_core:
+        job_counts = second_core.submit(_count_jobs, ledger, query)
+        usage = _sum_runs(ledger, query, open_runs)
+    for *key, jobs in job_counts.result():
+        usage[tuple(key)].jobs = jobs
+    return usage
+
+
+def _stage_periods(ledger: Ledger, edges: Sequence[int]) -> None:
+    ledger.sql.execute("CREATE TEMP TABLE IF NOT EXISTS periods (first INTEGER PRIMARY KEY, stop INTEGER)")
+    ledger.sql.execute("DELETE FROM periods")
+    ledger.sql.executemany("INSERT INTO periods VALUES (?, ?)", pairwise(edges))
+
+
+def _count_jobs(ledger: Ledger, query: UsageQuery) -> list[Any]:
+    keys = ", ".join(["first", *query.groups])
+    statement = f"""
+        SELECT {keys}, count(*) FROM periods CROSS JOIN jobs ON end_time >= first AND end_time < stop
+        WHERE NOT superseded AND status IN ('completed', 'removed') AND ({query.condition}) GROUP BY {keys}
+    """
+    with ledger.snapshot() as reader:
+        _stage_periods(reader, query.edges)
+        return reader.sql.execute(statement, query.parameters).fetchall()
+
+
+def _sum_runs(ledger: Ledger, query: UsageQuery, open_runs: Iterable[Run]) -> defaultdict[Key, Usage]:
+    edges, keys, width = query.edges, ", ".join(["first", *query.groups]), 1 + len(query.groups)
+    _stage_periods(ledger, edges)
     stage_open_runs(ledger, open_runs)
     parameters = query.parameters | {
         "since": edges[0],
         "until": edges[-1],
-        "longest_period": max((stop - first for first, stop in pairwise(edges)), default=0),
+        "longest_period": max(stop - first for first, stop in pairwise(edges)),
         "longest_run": ledger.get(LONGEST_RUN, int, 0),
     }
-    groups = "".join(f", {expression}" for expression in query.groups)
-    width = 1 + len(query.groups)
-    usage: defaultdict[Key, Usage] = defaultdict(Usage)
-    ended = "NOT superseded AND outcome != 'running' AND end_time >= :since AND end_time < :until + :longest_run"
+    ended = "NOT superseded AND outcome != 'running'"
+    # Most runs lie within one period. They need no share, which makes them faster to sum.
+    within = "periods CROSS JOIN runs ON end_time >= first AND end_time < stop AND start_time >= first"
     overlapping = (
         "CROSS JOIN periods ON first <= end_time AND first > start_time - :longest_period AND stop > start_time"
     )
-    share = "coalesce((min(end_time, stop) - max(start_time, first)) * 1.0 / (end_time - start_time), 1)"
-    # Most runs lie within one period. They need no share, which makes them twice as fast to sum.
-    within = "periods CROSS JOIN runs ON end_time >= first AND end_time < stop AND start_time >= first"
-    across = "(start_time < first OR end_time >= stop)"
+    across = "end_time >= :since AND end_time < :until + :longest_run AND (start_time < first OR end_time >= stop)"
     if len(edges) == 2:
-        across += " AND (end_time < :since + :longest_run OR end_time >= :until)"  # The index alone answers this.
-    for source, condition, factor in (
-        (within, "NOT superseded AND outcome != 'running'", ""),
-        (f"runs {overlapping}", f"{ended} AND {across}", f" * {share}"),
-        (f"open_runs {overlapping}", "true", f" * {share}"),
+        across += " AND (end_time <= :since + :longest_run OR end_time >= :until)"  # The index alone answers this.
+    share = " * coalesce((min(end_time, stop) - max(start_time, first)) * 1.0 / (end_time - start_time), 1)"
+    usage: defaultdict[Key, Usage] = defaultdict(Usage)
+    for source, condition, factor, ends_here in (
+        (within, ended, "", "attempts"),
+        (f"runs {overlapping}", f"{ended} AND {across}", share, "(end_time < stop) * attempts"),
+        (f"open_runs {overlapping}", "true", share, "0"),
     ):
         sums = ", ".join(f"sum(({expression}){factor})" for expression in _SHARED.values())
         statement = f"""
-            SELECT first {groups}, outcome, sum({"(end_time < stop) * " if factor else ""}attempts), {sums}
-            FROM {source} WHERE {condition} AND ({query.condition}) GROUP BY first {groups}, outcome
+            SELECT {keys}, outcome, sum({ends_here}), {sums} FROM {source}
+            WHERE {condition} AND ({query.condition}) GROUP BY {keys}, outcome
         """
-        for row in sql.execute(statement, parameters):
+        for row in ledger.sql.execute(statement, parameters):
             totals, (outcome, runs, *amounts) = usage[row[:width]], row[width:]
-            totals.runs += 0 if outcome == "running" else runs
+            totals.runs += runs
             totals.add(zip(_SHARED, amounts, strict=True))
             if kind := "provisional" if outcome == "running" else _LOST_AS.get(outcome):
                 totals.add([(f"{kind}_core_seconds", amounts[0])])
-    statement = f"""
-        SELECT first {groups}, count(*) FROM periods CROSS JOIN jobs ON end_time >= first AND end_time < stop
-        WHERE NOT superseded AND status IN ('completed', 'removed') AND ({query.condition})
-        GROUP BY first {groups}
-    """
-    for row in sql.execute(statement, parameters):
-        usage[row[:width]].jobs = row[width]
     return usage

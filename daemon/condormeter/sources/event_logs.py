@@ -29,9 +29,9 @@ from condormeter.sources.job_logs import JobId, JobLogs
 from condormeter.sources.log_dates import DATE, LogClock, lacks_year
 
 HEADER = re.compile(rf"(\d{{3}}) \((-?\d{{1,10}})\.(-?\d{{1,10}})\.-?\d+\) +({DATE}) ")
-_NODE_EXECUTES = 14
+_SUBMITS, _NODE_EXECUTES = 0, 14
 _KINDS = {
-    0: EventKind.SUBMIT,
+    _SUBMITS: EventKind.SUBMIT,
     1: EventKind.EXECUTE,
     2: EventKind.LOSE,
     4: EventKind.EVICT,
@@ -49,7 +49,7 @@ _CHUNK_EVENTS = 1000
 _USAGE = re.compile(r"Usr (\d+) (\d+):(\d+):(\d+), Sys (\d+) (\d+):(\d+):(\d+)")
 _ADDRESS = re.compile(r"<(?:.*[?&]alias=([^&>]+)|\[([^\]]+)\]|([^:>]+))")
 _ROUTED_COPY = re.compile(r"(\d+\.\d+)?\s*")
-# Releases before 25 pass over the notes that 25 writes, so the names are taken from the text.
+# Releases before 25 pass over the notes that 25 writes, so a submit event is read from its text.
 _NODE = re.compile(r'DAG Node: (.+)|DAGNodeName = "([^"]+)"')
 _BATCH = re.compile(r'JobBatchName = "((?:[^"\\]|\\.)*)"')
 
@@ -75,8 +75,10 @@ def read_event_log(file: InputFile, options: LogOptions, dag: str | None) -> Ite
     with tempfile.TemporaryDirectory(prefix="condormeter-") as scratch:
         while chunk := list(islice(pieces, _CHUNK_EVENTS)):
             yield from (each for each in chunk if isinstance(each, Fault))
-            for raw, values in _parse([each for each in chunk if isinstance(each, _Raw)], Path(scratch, "events")):
-                if fault := listener.hear(raw, values):
+            events = [each for each in chunk if isinstance(each, _Raw)]
+            bodies = _parse([raw for raw in events if raw.code != _SUBMITS], Path(scratch, "events"))
+            for raw in events:
+                if fault := listener.hear(raw, {} if raw.code == _SUBMITS else next(bodies)):
                     yield fault
             yield from listener.logs.take_ended()
     yield from listener.logs.finish()
@@ -128,17 +130,17 @@ def _cut(file: InputFile, clock: LogClock) -> Iterator[_Raw | Fault]:
             yield Fault(file.name, first, "the last event is incomplete", is_torn_end=True)
 
 
-def _parse(events: list[_Raw], path: Path) -> Iterator[tuple[_Raw, Mapping[str, Any] | None]]:
+def _parse(events: list[_Raw], path: Path) -> Iterator[Mapping[str, Any] | None]:
     """After a bad event the parser starts afresh, since it may have read into the next one."""
     while events:
         path.write_text("".join(f"{event.text}\n...\n" for event in events), encoding="utf-8")
         count = 0
         with suppress(htcondor2.HTCondorException, ValueError), htcondor2.JobEventLog(str(path)) as log:
-            for event, values in zip(events, log.events(0), strict=False):
-                yield event, values
+            for values in islice(log.events(0), len(events)):
+                yield values
                 count += 1
         if count < len(events):
-            yield events[count], None
+            yield None
         events = events[count + 1 :]
 
 
@@ -160,7 +162,7 @@ class _Listener:
             if not self._clashes[job_id]:
                 del self._clashes[job_id]
         elif event.kind is EventKind.SUBMIT:
-            return self._submit(raw, event, str(values.get("SubmitHost")))
+            return self._submit(raw, event, raw.text.partition("\n")[0].partition("host: ")[2].strip())
         elif event.kind is EventKind.EXECUTE:
             self._execute(raw, event, values)
         else:
