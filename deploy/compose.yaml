@@ -1,5 +1,4 @@
 # The daemon, InfluxDB and Grafana on one host. docs/operations.md says what to put into .env.
-name: condormeter
 
 services:
   condormeter:
