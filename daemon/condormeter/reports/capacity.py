@@ -185,7 +185,7 @@ def _findings(summary: Row, selection: Selection) -> list[str]:
         return ["There are no runs in this period, so nothing can be said about demand."]
     cores = ", ".join(f"{summary[f'p{percent}_demand_cores']:,.1f} for {percent}%" for percent in _PERCENTS)
     findings = [
-        f"Cores that would have covered demand: {cores} of the {summary['hours']:,.1f} hours.",
+        f"Cores that would have covered demand: {cores} of the time.",
         f"Right-sized requests would free {summary['freeable_cores']:,.1f} cores on average.",
     ]
     slope, margin, capacity = (

@@ -25,6 +25,8 @@ _STRETCH_COLOURS = {
     "failed": "#D55E00",
     "held": "#CC79A7",
 }
+_DATE_FORMATS = ["%Y", "%b", "%d %b", "%H:%M", "%H:%M", "%H:%M:%S"]
+_ZERO_FORMATS = ["", "%Y", "%d %b", "%d %b", "%H:%M"]
 _WIDTH_INCHES = 11
 _HISTOGRAM_COLUMNS = 4
 _MAX_LABEL_CHARACTERS = 40
@@ -50,7 +52,9 @@ def draw(chart: Chart, zone: ZoneInfo) -> str:
             figure = _over_time(chart) if isinstance(chart, TimeChart) else _time_line(chart)
             axis, locator = figure.axes[0].xaxis, AutoDateLocator(tz=zone)  # type: ignore[no-untyped-call]
             axis.set_major_locator(locator)
-            axis.set_major_formatter(ConciseDateFormatter(locator, tz=zone))  # type: ignore[no-untyped-call]
+            axis.set_major_formatter(
+                ConciseDateFormatter(locator, zone, _DATE_FORMATS, [*_ZERO_FORMATS, _DATE_FORMATS[-1]])
+            )  # type: ignore[no-untyped-call]
             axis.set_label_text(f"time ({zone})")
         svg = io.StringIO()
         figure.savefig(svg, format="svg", metadata={"Creator": None, "Date": None, "Format": None, "Type": None})

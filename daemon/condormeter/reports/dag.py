@@ -23,6 +23,7 @@ from condormeter.text import duration
 _SLOWEST_PER_TYPE = 3
 _SHOWN_SLOWEST = 10
 _SHOWN_STEPS = 25
+_DOMINANT_SHARE = 0.15
 _TYPE_COLUMNS = {
     "job_type": "Job type",
     "nodes": "Nodes",

@@ -133,7 +133,7 @@ def _judge_cpu(job: Job) -> str:
     efficiency, cores = job.cpu_efficiency, job.cores
     if efficiency is None or not cores:
         return "Its CPU efficiency is unknown: HTCondor has given no figure."
-    used = f"It kept {efficiency * cores:.2f} of its {cores:g} cores busy ({efficiency:.0%})"
+    used = f"It kept {efficiency * cores:.2f} of its {cores:g} core{'s' * (cores != 1)} busy ({efficiency:.0%})"
     needed = cores_to_request(efficiency * cores)
     if efficiency > OVERUSE_RATIO:
         return f"{used}, which is more than it held. Set request_cpus = {needed}."

@@ -19,7 +19,7 @@ END_OF_TIME = 2**33 + 1
 _AGO = re.compile(r"(\d{1,6}(?:\.\d+)?) ?([smhdwy])")
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400, "y": 365 * 86_400}
 _DAY_AND_MONTH = re.compile(r"(\d\d?)[-/.](\d\d?)[-/.]\d{2,4}\b")
-_STEPS = {"hour": relativedelta(hours=1), "day": relativedelta(days=1), "month": relativedelta(months=1)}
+_STEPS = {"day": relativedelta(days=1), "month": relativedelta(months=1)}
 _MAX_NAMED_SCHEDDS = 12
 
 
@@ -54,10 +54,11 @@ class Selection(Struct, frozen=True):
         return datetime.fromtimestamp(unix_time, self.zone).strftime(pattern)
 
     def edges(self, unit: str, first_time: int, last_time: int) -> list[int]:
-        """The calendar's hours, days or months between two times, cut off at both."""
+        """The calendar's minutes, hours, days or months between two times, cut off at both."""
         moment = datetime.fromtimestamp(first_time, self.zone).replace(minute=0, second=0)
-        if unit == "hour":
-            return [first_time, *range(int(moment.timestamp()) + 3600, last_time, 3600), last_time]
+        if step_seconds := {"minute": 60, "hour": 3600}.get(unit):
+            inner = range(int(moment.timestamp()), last_time, step_seconds)
+            return [first_time, *(edge for edge in inner if edge > first_time), last_time]
         moment = moment.replace(hour=0, day=1 if unit == "month" else moment.day)
         edges = [first_time]
         while (edge := int((moment := moment + _STEPS[unit]).timestamp())) < last_time:

@@ -119,7 +119,7 @@ def _summary(total: Usage) -> list[str]:
 
 def _charts(ledger: Ledger, selection: Selection, expression: str, going: list[Run]) -> list[Chart]:
     first_time, last_time = recorded_span(ledger, going, selection.since_time, selection.until_time)
-    unit = fitting_unit(last_time - first_time)
+    unit = "minute" if last_time - first_time < 4 * 3600 else fitting_unit(last_time - first_time)
     edges = selection.edges(unit, first_time, last_time)
     usage = sum_usage(ledger, UsageQuery(edges, [expression], selection.condition, selection.parameters), going)
     sizes: Counter[str | None] = Counter()
