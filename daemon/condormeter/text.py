@@ -13,6 +13,11 @@ def duration(seconds: float) -> str:
     return f"{f'{days}+' if days else ''}{rest // 3600:02}:{rest // 60 % 60:02}:{rest % 60:02}"
 
 
+def duration_unit(longest_seconds: float) -> tuple[str, int]:
+    """A unit for an axis, and its seconds."""
+    return ("hours", 3600) if longest_seconds > 10_800 else ("minutes", 60) if longest_seconds > 180 else ("seconds", 1)
+
+
 def printable(text: str) -> str:
     """A job owner's text must not move a terminal's cursor."""
     return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

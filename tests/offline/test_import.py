@@ -57,6 +57,16 @@ def test_a_broken_gzip_file_keeps_what_came_before(tmp_path):
     assert 1000 < len(report("jobs", "--state-dir", tmp_path)) < 1999
 
 
+def test_escaped_characters_in_json_are_themselves(tmp_path):
+    (tmp_path / "x").write_text(json.dumps([finished(9, 1, Owner="zoë 😀 \\u00e9")]))
+    assert pick(report("jobs", "--from", tmp_path / "x"), "owner") == ["zoë 😀 \\u00e9"]
+
+
+def test_an_empty_file_is_said_to_be(tmp_path):
+    (tmp_path / "x").touch()
+    assert "holds no records" in succeed("report", "jobs", "--from", tmp_path / "x").err
+
+
 def test_an_attribute_defined_twice_takes_its_last_value(tmp_path):
     (tmp_path / "x").write_text("RemoteUserCpu = 1.0\n" + long_form(ADS[:1]))
     assert pick(report("jobs", "--from", tmp_path / "x"), "cpu_seconds") == [50]

@@ -1,6 +1,7 @@
 """The entry point, and the commands that collect and deliver."""
 
 import gc
+import io
 import os
 import signal
 import sqlite3
@@ -173,6 +174,8 @@ def tune_interpreter() -> None:
 
 def main() -> None:
     tune_interpreter()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except CondormeterError as error:

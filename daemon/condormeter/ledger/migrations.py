@@ -29,6 +29,7 @@ MIGRATIONS: list[str] = [
     CREATE INDEX runs_by_stamp ON runs (stamp_ns);
     CREATE INDEX runs_by_end ON runs (end_time);
     CREATE INDEX runs_still_going ON runs (evidence_id) WHERE outcome = 'running';
+    CREATE INDEX runs_of_unknown_size ON runs (end_time) WHERE cores ISNULL OR wall_seconds ISNULL;
     CREATE INDEX jobs_by_evidence ON jobs (evidence_id);
     CREATE INDEX jobs_by_stamp ON jobs (stamp_ns);
     CREATE INDEX jobs_by_end ON jobs (end_time);

@@ -1,7 +1,6 @@
 """Draw a report's charts as SVG."""
 
 import io
-from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import cycle
 from math import ceil, nan
@@ -14,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from condormeter.reports.report import BarChart, Chart, Histograms, TimeChart, TimeLine
-from condormeter.text import printable
+from condormeter.text import duration_unit, printable
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#E69F00", "#D55E00", "#009E73", "#56B4E9", "#CC79A7", "#F0E442", "#999999")
@@ -25,8 +24,11 @@ _STRETCH_COLOURS = {
     "failed": "#D55E00",
     "held": "#CC79A7",
 }
-_DATE_FORMATS = ["%Y", "%b", "%d %b", "%H:%M", "%H:%M", "%H:%M:%S"]
-_ZERO_FORMATS = ["", "%Y", "%d %b", "%d %b", "%H:%M"]
+_DATES = {
+    "formats": ["%Y", "%b", "%d %b", "%H:%M", "%H:%M", "%H:%M:%S"],
+    "zero_formats": ["", "%Y", "%d %b", "%d %b", "%H:%M", "%H:%M:%S"],
+    "offset_formats": ["", "%Y", "%Y", "%Y-%m-%d", "%Y-%m-%d", "%Y-%m-%d"],
+}
 _WIDTH_INCHES = 11
 _HISTOGRAM_COLUMNS = 4
 _MAX_LABEL_CHARACTERS = 40
@@ -52,9 +54,7 @@ def draw(chart: Chart, zone: ZoneInfo) -> str:
             figure = _over_time(chart) if isinstance(chart, TimeChart) else _time_line(chart)
             axis, locator = figure.axes[0].xaxis, AutoDateLocator(tz=zone)  # type: ignore[no-untyped-call]
             axis.set_major_locator(locator)
-            axis.set_major_formatter(
-                ConciseDateFormatter(locator, zone, _DATE_FORMATS, [*_ZERO_FORMATS, _DATE_FORMATS[-1]])
-            )  # type: ignore[no-untyped-call]
+            axis.set_major_formatter(ConciseDateFormatter(locator, zone, **_DATES))  # type: ignore[no-untyped-call]
             axis.set_label_text(f"time ({zone})")
         svg = io.StringIO()
         figure.savefig(svg, format="svg", metadata={"Creator": None, "Date": None, "Format": None, "Type": None})
@@ -117,18 +117,14 @@ def _histograms(chart: Histograms) -> Figure:
     figure.subplots_adjust(0.06, 0.5 / height_inches, 0.99, 1 - 0.3 / height_inches, wspace=0.35, hspace=0.85)
     for index, (name, seconds) in enumerate(chart.seconds.items(), 1):
         axes = figure.add_subplot(rows, _HISTOGRAM_COLUMNS, index)
-        unit, values = _in_fitting_unit(seconds)
+        unit, unit_seconds = duration_unit(max(seconds))
+        values = [each / unit_seconds for each in seconds]
         axes.hist(values, bins=24, range=(0, max(values) or 1), histtype="stepfilled", color=_COLOURS[0])
         axes.set_title(_label(name)[:30], fontsize=10, fontweight="bold", y=1)
         axes.set(xlabel=unit, ylabel=chart.counted)
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.yaxis.set_major_locator(MaxNLocator(3, integer=True))
     return figure
-
-
-def _in_fitting_unit(seconds: Sequence[float]) -> tuple[str, list[float]]:
-    unit, size = ("hours", 3600) if max(seconds) > 10_800 else ("minutes", 60) if max(seconds) > 180 else ("seconds", 1)
-    return unit, [each / size for each in seconds]
 
 
 def _time_line(chart: TimeLine) -> Figure:

@@ -249,9 +249,9 @@ def _findings(workflow: Workflow, rows: Sequence[Row], path: CriticalPath | None
             "running": f"the run time of {name}",
             "lost": f"lost attempts of {name}",
         }[part]
-        findings.append(
-            f"The bottleneck is {cause}: {duration(seconds)}, or {seconds / total_seconds:.0%} of the path."
-        )
+        is_dominant = seconds / total_seconds >= _DOMINANT_SHARE
+        verdict = "The bottleneck is" if is_dominant else "No one type dominates. The largest part is"
+        findings.append(f"{verdict} {cause}: {duration(seconds)}, or {seconds / total_seconds:.0%} of the path.")
     elif rows and rows[0]["wall_seconds"]:
         findings.append(f"{rows[0]['job_type']} took most run time.")
     return findings

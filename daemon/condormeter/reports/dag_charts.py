@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from condormeter.model.critical_path import CriticalPath, Node
 from condormeter.reports.report import BarChart, Chart, Histograms, TimeChart
+from condormeter.text import duration_unit
 
 _BLOCKS = "·▁▂▃▄▅▆▇█"
 _SPARK_BINS = 12
@@ -37,12 +38,13 @@ def dag_charts(by_type: dict[str, list[Node]], path: CriticalPath | None) -> lis
     if path and path.steps:
         longest = set(map(id, nlargest(_MAX_STEPS, path.steps, key=lambda step: step.end_time - step.start_time)))
         steps = [step for step in path.steps if id(step) in longest]
+        unit, unit_seconds = duration_unit(max(step.end_time - step.start_time for step in steps))
         parts: dict[str, Sequence[float]] = {
-            label: [getattr(step, f"{part}_seconds") / 60 for step in steps]
+            label: [getattr(step, f"{part}_seconds") / unit_seconds for step in steps]
             for part, label in (("running", "running"), ("waiting", "waiting"), ("lost", "lost attempts"))
         }
         title = "Critical path" + (f": its {len(steps)} longest steps" if len(steps) < len(path.steps) else "")
-        charts.append(BarChart(title, "minutes", [step.node.name for step in steps], parts))
+        charts.append(BarChart(title, unit, [step.node.name for step in steps], parts))
     seconds = {
         name: values for name, nodes in list(by_type.items())[:_MAX_HISTOGRAMS] if (values := run_seconds(nodes))
     }

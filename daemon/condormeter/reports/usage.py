@@ -58,7 +58,17 @@ def usage_report(
     }
     sections = [Section("usage", "", rows, [*by, *_figures(total)], shown)]
     charts = partial(_charts, ledger, selection, next(iter(groups.values()), "owner"), going)
-    return Report("Usage", sections, _summary(total) if rows else [], charts=charts)
+    return Report("Usage", sections, _summary(total) if rows else [], _unsized(ledger, selection), charts)
+
+
+def _unsized(ledger: Ledger, selection: Selection) -> list[str]:
+    query = f"""
+        SELECT count(*) FROM runs INDEXED BY runs_of_unknown_size WHERE (cores ISNULL OR wall_seconds ISNULL)
+        AND NOT superseded AND outcome != 'not_started' AND end_time >= :since AND start_time < :until
+        AND {selection.condition}
+    """
+    (runs,) = ledger.sql.execute(query, selection.parameters).fetchone()
+    return [f"Incomplete: the core-hours lack {runs:,} runs whose cores or wall time are unknown."] if runs else []
 
 
 def _expression(ledger: Ledger, name: str, site_tags: Sequence[str]) -> str:

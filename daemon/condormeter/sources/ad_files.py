@@ -16,6 +16,7 @@ _BANNER_TIME = re.compile(r"CurrentTime ?= ?(\d{1,10})")
 _GLOBAL_IDS = re.compile(r'(?i)\nGlobalJobId *= *("[^"\n]*")')
 _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]]*")
 _NEXT_OBJECT = re.compile(r"\n\s?\{|\}\s*,\s*(?=\{)")
+_ESCAPE = re.compile(r"(?:\\u(?!00[0-7])[0-9a-fA-F]{4})+|\\\\")
 _TOO_LONG = f"a record is longer than the limit of {MAX_RECORD_CHARACTERS // 2**20} MiB"
 
 
@@ -73,6 +74,11 @@ def _parse_whole(text: str) -> classad2.ClassAd | None:
     return ad if ad is not None and _SENTINEL in ad else None
 
 
+def _unescape(found: re.Match[str]) -> str:
+    """HTCondor's parser garbles characters beyond ASCII that are written as escapes, as Python and jq -a write them."""
+    return found[0] if found[0][1] == "\\" else str(json.loads(f'"{found[0]}"')).encode(errors="replace").decode()
+
+
 def read_json_ads(file: InputFile) -> Iterator[FileAd | Fault]:
     """One array, several in a row, or one object to a line."""
     decoder, lines = json.JSONDecoder(), file.lines()
@@ -94,7 +100,7 @@ def read_json_ads(file: InputFile) -> Iterator[FileAd | Fault]:
             continue
         try:
             _, position = decoder.raw_decode(text, start)
-            ad = classad2.parseNext(text[start:position], classad2.ParserType.JSON)
+            ad = classad2.parseNext(_ESCAPE.sub(_unescape, text[start:position]), classad2.ParserType.JSON)
         except (ValueError, RecursionError, classad2.ClassAdException):
             ad = None
         if ad:

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from condormeter.sources.files import FileReader, Item, UnknownFileError
-from condormeter.sources.input_file import LogOptions
+from condormeter.sources.input_file import Assumption, LogOptions
 from condormeter.sources.options import AdOptions
 
 _BATCH_ITEMS = 2500
@@ -41,8 +41,10 @@ def read_batches(inputs: tuple[Input, ...], ad_options: AdOptions, log_options: 
         batch.done_bytes = earlier_bytes + position_bytes
 
     for each in inputs:
+        is_empty = True
         try:
             for item in reader.read(each.path, each.name, advance):
+                is_empty = False
                 batch.items.append(item)
                 if len(batch.items) >= _BATCH_ITEMS:
                     yield batch
@@ -53,6 +55,8 @@ def read_batches(inputs: tuple[Input, ...], ad_options: AdOptions, log_options: 
         except OSError as error:
             batch.items.append(EndOfFile(f"cannot read {each.name}: {error.strerror}"))
         else:
+            if is_empty and each.is_named:
+                batch.items.append(Assumption(f"{each.name} holds no records."))
             batch.items.append(EndOfFile())
         advance(each.size_bytes)
         earlier_bytes += each.size_bytes
