@@ -2,7 +2,7 @@
 BIN := .venv/bin
 DEBIAN_PACKAGES := chromium fonts-dejavu-core git influxdb libfaketime mmdebstrap openssl python3-venv systemd victoria-metrics
 
-.PHONY: test test-full test-faults lint demo bench generated packages
+.PHONY: test test-full test-faults test-release lint demo bench generated packages
 
 test: lint
 	$(BIN)/pytest
@@ -10,10 +10,13 @@ test: lint
 # Adds the long fault run, the image, the wheel, and the lowest versions of the dependencies.
 test-full: DEBIAN_PACKAGES += buildah docker-compose
 test-full: test
-	$(BIN)/pytest -m slow -s
+	$(MAKE) --jobs=2 --output-sync test-faults test-release
 
 test-faults: .venv/installed
-	$(BIN)/pytest -m slow -s tests/pool/test_chaos.py
+	$(BIN)/pytest -m slow -s tests/pool/test_chaos.py tests/pool/test_faults.py
+
+test-release: .venv/installed
+	$(BIN)/pytest -m slow tests/pool/test_release.py
 
 lint: .venv/installed
 	$(BIN)/ruff check

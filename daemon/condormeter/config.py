@@ -169,9 +169,9 @@ RuleName = Annotated[Literal["low_efficiency", "stalled", "overuse"], CaseBlind]
 
 class Thresholds(Section):
     rules: Annotated[list[RuleName], NoDecode, BeforeValidator(_split)] = ["low_efficiency", "stalled", "overuse"]
-    low_efficiency: NotNegative = 0.3
+    low_efficiency: Annotated[float, Field(ge=0, le=1)] = 0.3
     stalled_cores: NotNegative = 0.01
-    overuse_efficiency: Annotated[float, Field(ge=1)] = 1.5
+    overuse_efficiency: Annotated[float, Field(ge=1, le=100)] = 1.5
     grace_seconds: NotNegative = 3600
     sustained_seconds: NotNegative = 1800
     overuse_grace_seconds: NotNegative = 900

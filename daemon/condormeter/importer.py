@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from condormeter.config import CondorSettings, Settings
 from condormeter.errors import CondormeterError
-from condormeter.ledger import gaps, gauges
+from condormeter.ledger import dags, gaps, gauges
 from condormeter.ledger.database import Ledger
 from condormeter.ledger.recorder import Recorder
 from condormeter.model.evidence import JobLog, Observation, Source
@@ -36,7 +36,6 @@ class ImportSummary(Struct):
     lost_records: int = 0
     """Or whole files."""
     filled_gaps: int = 0
-    layouts: list[DagLayout] = []
 
 
 class Importer:
@@ -83,7 +82,7 @@ class Importer:
             elif isinstance(item, SlotReading):
                 self._slots.append(item)
             elif isinstance(item, DagLayout):
-                self.summary.layouts.append(item)
+                dags.save_layout(self.ledger, item)
             elif isinstance(item, Assumption):
                 self._say_once(item.text)
             elif isinstance(item, Fault):
@@ -129,6 +128,9 @@ def _expand(path: Path, cleanup: ExitStack) -> Iterator[Input]:
         yield found(path, is_named=True)
         if (dag_file := dag_file_beside(path)).suffix == ".dag" and dag_file != path and dag_file.is_file():
             yield found(dag_file)
+        elif path.suffix == ".dag":
+            logs = (Path(f"{path}{suffix}") for suffix in (".dagman.out", ".nodes.log"))
+            yield from (found(log) for log in logs if log.is_file())
     elif str(path) == "-" or path.exists():
         # A log without years is read twice, which a pipe does not allow.
         copy = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="condormeter-"))  # noqa: SIM115

@@ -7,6 +7,10 @@ def iso_time(unix_time: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(unix_time))
 
 
+def counted(number: float, noun: str) -> str:
+    return f"{number:,.10g} {noun}{'s' * (number != 1)}"
+
+
 def duration(seconds: float) -> str:
     """As condor_q shows it: 1+02:03:04, without the days if there are none."""
     days, rest = divmod(round(seconds), 86_400)

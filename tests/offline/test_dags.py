@@ -115,3 +115,40 @@ def test_a_real_dags_directory(version):
 def test_a_dag_that_includes_itself(tmp_path):
     (tmp_path / "a.dag").write_text("JOB a a.sub\nINCLUDE a.dag\n")
     assert "a.dag:2: " in cli("report", "dag", "--from", tmp_path).err
+
+
+def test_a_running_node_counts_up_to_the_logs_last_event(tmp_path):
+    story = [
+        (0, 0, 1, "slow_1"),
+        (0, 0, 2, "quick_1"),
+        (1, 5, 1, None),
+        (1, 5, 2, None),
+        (5, 605, 2, None),
+        (0, 4505, 3, "late_1"),
+    ]
+    (tmp_path / "a.dag").write_text("JOB slow_1 x\nJOB quick_1 x\nJOB late_1 x\n")
+    (tmp_path / "a.dag.nodes.log").write_text(
+        "".join(event(code, T0 + at, cluster, node=name) for code, at, cluster, name in story)
+    )
+    assert pick(report("dag", "--from", tmp_path / "a.dag"), "job_type", "wall_seconds")[:2] == [
+        ("slow", 4500),
+        ("quick", 600),
+    ]
+    assert pick(report("running", "--from", tmp_path), "wall_seconds") == [4500]
+
+
+def test_imported_nodes_logs_of_a_rerun_stay_apart_and_keep_their_dependencies(tmp_path):
+    (directory := tmp_path / "flow").mkdir()
+    (directory / "a.dag").write_text("JOB first_1 x\nJOB last_1 x\nPARENT first_1 CHILD last_1\n")
+    for cluster, start in ((1, T0), (11, T0 + 7200)):
+        nodes = [(cluster, "first_1", start), (cluster + 1, "last_1", start + 100)]
+        events = (
+            event(code, at + delay, number, node=name)
+            for number, name, at in nodes
+            for code, delay in ((0, 0), (1, 1), (5, 99))
+        )
+        (directory / "a.dag.nodes.log").write_text("".join(events))
+        succeed("import", directory, "--state-dir", tmp_path)
+    assert pick(report("dag", "--state-dir", tmp_path), "nodes") == [2, 2]
+    latest = report("dag", "--state-dir", tmp_path, "--since", T0 + 7000, "--section", "critical_path")
+    assert pick(latest, "dag_node") == ["first_1", "last_1"]

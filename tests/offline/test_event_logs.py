@@ -17,7 +17,7 @@ def log(tmp_path):
 def test_a_repeated_termination_is_one_job_of_unknown_wall_time(log):
     path = log(event(0, T0), event(5, T0 + 100), event(5, T0 + 900))
     assert pick(report("jobs", "--from", path), "status", "wall_seconds") == [("completed", None)]
-    assert "core-hours lack 1 runs" in succeed("report", "usage", "--from", path).out
+    assert "core-hours lack 1 run " in succeed("report", "usage", "--from", path).out
 
 
 def test_the_year_turns(log):

@@ -139,3 +139,34 @@ def test_a_sites_own_attributes(rows, tmp_path):
     ad = finished(100, 300, Threads=3, Project="higgs", Disk=7)
     assert pick(rows("runs", ad, options=["--config", config]), "cores", "project", "disk") == [(6, "higgs", 7)]
     assert pick(rows("usage", ad, options=["--config", config, "--by", "project"]), "project", "jobs") == [("higgs", 1)]
+
+
+def test_a_run_keeps_its_own_group(rows):
+    runs = rows("runs", epoch(HOUR, 0, AcctGroup="first"), finished(HOUR, 0, AcctGroup="second", **TWICE))
+    assert pick(runs, "group") == ["first", "second"]
+
+
+@pytest.mark.parametrize("excuse", [{"RoutedToJobId": "9.0"}, {"GridResource": "condor ap cm"}])
+def test_a_job_that_ran_here_cannot_claim_to_count_elsewhere(rows, excuse):
+    assert pick(rows("jobs", finished(9, 1, 2), finished(100, 1, MachineAttrCpus0=1, **excuse)), "wall_seconds") == [
+        9,
+        100,
+    ]
+
+
+def test_a_job_that_was_routed_once_and_then_ran_here_counts(rows):
+    assert pick(rows("runs", running(5, start=T0 - 50, RoutedToJobId="9.0"), finished(100, 1)), "wall_seconds") == [100]
+
+
+def test_made_up_dates_make_no_usage(rows):
+    removed = {"JobStatus": 3, "EnteredCurrentStatus": T0 + 5, "LastRemoteWallClockTime": 6e7}
+    (row,) = rows("jobs", job(JobCurrentStartDate=T0 + 10**8, CompletionDate=2**32, **removed))
+    assert (row["status"], unix(row["end_time"]), row["runs"]) == ("removed", T0 + 5, 0)
+
+
+def test_machine_attributes_that_only_the_last_ad_has(rows):
+    second = epoch(HOUR, 0, **TWICE | {"RemoteWallClockTime": 3600.0})
+    assert pick(rows("runs", second, finished(HOUR, 0, MachineAttrCpus0=1, MachineAttrCpus1=1, **TWICE)), "cores") == [
+        1,
+        1,
+    ]

@@ -7,7 +7,7 @@ from pytest import approx
 from condormeter.ledger import migrations
 from condormeter.ledger.database import Ledger
 from condormeter.ledger.retention import prune
-from tests.helpers import DAY, HOUR, T0, cli, finished, pick, report, save, succeed
+from tests.helpers import DAY, HOUR, T0, cli, epoch, finished, pick, report, save, succeed
 
 
 @pytest.fixture
@@ -80,3 +80,21 @@ def test_a_new_ledger_does_not_overwrite_whole_roll_ups_with_partial_ones(tmp_pa
         )
     for measurement in ("condor_run", "condor_usage_hourly", "condor_usage_daily"):
         assert influx.query(database, f"SELECT sum(core_seconds) FROM {measurement}")[0]["sum"] == approx(10 * HOUR)
+
+
+def test_an_epoch_record_does_not_bring_a_pruned_job_back(tmp_path, history):
+    succeed("import", history, "--state-dir", tmp_path)
+    with Ledger(tmp_path) as ledger:
+        prune(ledger, T0 + 3 * DAY, needs_delivery=False)
+    succeed("import", save(tmp_path / "epochs", epoch(HOUR, 60)), "--state-dir", tmp_path)
+    assert len(report("runs", "--state-dir", tmp_path)) == 3
+
+
+def test_recompute_applies_new_energy_settings_everywhere(tmp_path, history, influx, database, monkeypatch):
+    options = "--state-dir", tmp_path, "--influx-url", influx.url, "--influx-bucket", database
+    assert "Points sent" in succeed("import", history, *options).err
+    monkeypatch.setenv("CONDORMETER_ENERGY_DEFAULT_WATTS_PER_CORE", "10")
+    succeed("recompute", *options)
+    assert pick(report("usage", "--state-dir", tmp_path), "energy_wh") == [60]
+    for measurement in ("condor_run", "condor_job", "condor_usage_daily"):
+        assert influx.query(database, f"SELECT sum(energy_wh) FROM {measurement}")[0]["sum"] == approx(60)

@@ -15,7 +15,7 @@ import pytest
 
 from dev.daemon import Daemon
 from dev.pool import AP1, AP2, Pool
-from dev.servers import wait_until
+from dev.servers import free_port, wait_until
 from tests.helpers import T0, finished, long_form, pick
 from tests.pool.chaos import is_alive
 
@@ -285,3 +285,21 @@ def test_memory_and_descriptors_stay_flat_over_2000_polls(make, history):
     (early_mib, early_fds, _), (late_mib, late_fds, _) = readings[1], readings[-1]
     assert late_mib < early_mib * 1.1
     assert late_fds <= early_fds + 4
+
+
+def test_a_schedd_that_is_gone_for_good_is_forgotten_with_its_runs_and_alerts(make, pool):
+    address = pool.run("condor_status", "-schedd", AP1, "-af", "MyAddress").strip()
+    settings = {
+        "condor_include_schedds": "passing",
+        "condor_forget_schedd_seconds": 2,
+        "condor_cpu_update_seconds": 10**6,
+    }
+    with make(alerts_low_efficiency=0.9, alerts_sustained_seconds=0, **settings) as daemon:
+        with pool.advertised("passing", address):
+            wait_until(lambda: "alert.fired" in daemon.log_path.read_text(), "the alert")
+            with pool.advertised("passing", f"<127.0.0.1:{free_port()}>"):
+                wait_until(lambda: daemon.metric("up", "passing") == 0, "the failure")
+        wait_until(lambda: "schedd.forgotten" in daemon.log_path.read_text(), "the daemon to give up")
+        assert json.loads(daemon.get("/healthz"))["status"] == "ok"
+    assert "alert.resolved" in daemon.log_path.read_text()
+    assert (daemon.report("running"), pick(daemon.report("runs"), "basis")) == ([], ["observed"] * 20)

@@ -1,5 +1,6 @@
 """The state of each alert. It lives in the ledger, so a restart repeats nothing."""
 
+from collections.abc import Callable
 from heapq import nlargest
 
 import structlog
@@ -38,7 +39,9 @@ class AlertBook:
     def __init__(self, ledger: Ledger, settings: AlertSettings, notifier: Notifier) -> None:
         self.ledger, self.settings, self.notifier = ledger, settings, notifier
 
-    def update(self, pool: str | None, schedd: str, findings: dict[AlertKey, Finding], stamp_ns: int) -> list[str]:
+    def update(
+        self, pool: str | None, schedd: str, findings: dict[AlertKey, Finding], stamp_ns: int, *, is_last: bool = False
+    ) -> list[str]:
         """Take in one successful poll, and return its points. A schedd that does not answer resolves nothing."""
         now = stamp_ns // NS_PER_SECOND
         lines: list[str] = []
@@ -50,7 +53,7 @@ class AlertBook:
                 alerts.setdefault(key, Alert(*key))
             for key, alert in alerts.items():
                 was_firing = alert.is_firing
-                finding = self._absorb(alert, schedd, findings.get(key), now)
+                finding = self._absorb(alert, schedd, findings.get(key), now, is_last)
                 self._advance(alert, now)
                 if finding is not None and (was_firing or alert.is_firing):
                     fields = _fields(alert, finding, is_firing=schedd in alert.findings)
@@ -61,14 +64,20 @@ class AlertBook:
             )
         return lines
 
-    def _absorb(self, alert: Alert, schedd: str, finding: Finding | None, now: int) -> Finding | None:
+    def keep_only(self, is_polled: Callable[[str], bool], stamp_ns: int) -> None:
+        """No poll would ever resolve the findings of a schedd that the settings now leave out."""
+        for schedd in {name for alert in self.ledger.get(_KEY, list[Alert], []) for name in alert.findings}:
+            if not is_polled(schedd):
+                self.update(None, schedd, {}, stamp_ns, is_last=True)
+
+    def _absorb(self, alert: Alert, schedd: str, finding: Finding | None, now: int, is_last: bool) -> Finding | None:
         """Returns the schedd's latest finding, also at the poll that drops it."""
         if finding is not None:
             alert.findings[schedd] = finding
             alert.clear_times.pop(schedd, None)
         elif (finding := alert.findings.get(schedd)) is not None:
             clear_seconds = abs(now - alert.clear_times.setdefault(schedd, now))
-            if not alert.is_firing or clear_seconds >= self.settings.resolve_seconds:
+            if is_last or not alert.is_firing or clear_seconds >= self.settings.resolve_seconds:
                 del alert.findings[schedd], alert.clear_times[schedd]
         return finding
 

@@ -9,7 +9,7 @@ import sys
 import threading
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -34,6 +34,9 @@ from condormeter.errors import CondormeterError
 from condormeter.ledger.database import Ledger, explain, sole_sender
 from condormeter.text import printable
 
+if TYPE_CHECKING:
+    from condormeter.config import Settings
+
 app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -51,7 +54,9 @@ def _show_version(is_wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, Option("--version", callback=_show_version, help="Show the version.")] = False,
+    version: Annotated[
+        bool, Option("--version", metavar=" ", callback=_show_version, help="Show the version.")
+    ] = False,
 ) -> None:
     pass
 
@@ -61,7 +66,7 @@ def _options(
 def run(
     place: Place,
     influx: InfluxFlags,
-    once: Annotated[bool, Option("--once", help="Poll once, deliver everything, and exit.")] = False,
+    once: Annotated[bool, Option("--once", metavar=" ", help="Poll once, deliver everything, and exit.")] = False,
     interval: Annotated[float | None, Option(metavar="SECONDS", help="Between polls; 60 by default.")] = None,
     pools: Pools = None,
 ) -> None:
@@ -109,16 +114,22 @@ def import_(
         gaps = f" Gaps filled: {summary.filled_gaps}." if summary.filled_gaps else ""
         lost = f" Left out: {summary.lost_records}." if summary.lost_records else ""
         say(f"Files: {summary.files}. Records: {summary.records}. Jobs changed: {summary.changed_jobs}.{gaps}{lost}")
-        if settings.influx.url:
-            from condormeter.influx.delivery import deliver_everything
-
-            with sole_sender(settings.state_dir) as is_ours:
-                if is_ours:
-                    deliver_everything(ledger, settings)
-                else:
-                    say("The running daemon will deliver them.")
+        _deliver(ledger, settings)
     if summary.lost_records:
         raise typer.Exit(EXIT_INCOMPLETE)
+
+
+def _deliver(ledger: Ledger, settings: "Settings") -> None:
+    if settings.influx.url:
+        from condormeter.influx.delivery import deliver_everything
+
+        with sole_sender(settings.state_dir) as is_ours:
+            if not is_ours:
+                say("The running daemon will send the changes to InfluxDB.")
+            elif points := deliver_everything(ledger, settings):
+                say(f"Points sent: {points}.")
+            else:
+                say("Nothing new to send. To fill another bucket, use `condormeter resend`.")
 
 
 app.add_typer(reports.app, name="report")
@@ -145,7 +156,9 @@ def resend(
     influx: InfluxFlags,
     since: Since = None,
     until: Until = None,
-    refused: Annotated[bool, Option("--refused", help="Only the points that InfluxDB has refused.")] = False,
+    refused: Annotated[
+        bool, Option("--refused", metavar=" ", help="Only the points that InfluxDB has refused.")
+    ] = False,
 ) -> None:
     """Send runs, jobs and roll-ups from the ledger again, to refill a new or restored InfluxDB."""
     from condormeter.influx.client import Influx
@@ -163,6 +176,19 @@ def resend(
         say(f"Points sent: {sum(delivery.resend_refused() if refused else delivery.resend(*period))}.")
         if delivery.refused_points:
             raise CondormeterError(f"InfluxDB refused {delivery.refused_points} of them, which stay in the ledger")
+
+
+@app.command(epilog="Example: condormeter recompute --config /etc/condormeter/condormeter.toml")
+@with_option_groups
+def recompute(place: Place, influx: InfluxFlags) -> None:
+    """Apply the present default watts, PUE, CO2 figure and job type pattern to all jobs in the ledger."""
+    from condormeter.ledger.recorder import Recorder
+
+    settings = place.settings(influx=influx.section)
+    start_logging(settings.log_level)
+    with Ledger(settings.state_dir, read_only=True), Ledger(settings.state_dir) as ledger:
+        Recorder(ledger, settings.rules).recompute()
+        _deliver(ledger, settings)
 
 
 def tune_interpreter() -> None:
@@ -183,4 +209,6 @@ def main() -> None:
     except sqlite3.Error as error:
         sys.exit(f"condormeter: {explain(error)}")
     except OSError as error:
-        sys.exit(f"condormeter: {printable(str(error))}")
+        sys.exit(
+            printable(f"condormeter: {error.filename}: {error.strerror}" if error.filename else f"condormeter: {error}")
+        )

@@ -31,7 +31,6 @@ from condormeter.ledger.database import Ledger
 
 if TYPE_CHECKING:
     from condormeter.config import Settings
-    from condormeter.model.workflows import DagLayout
     from condormeter.reports.report import Report
     from condormeter.reports.selection import Selection
 
@@ -73,7 +72,6 @@ class _Context(NamedTuple):
     ledger: Ledger
     selection: "Selection"
     settings: "Settings"
-    layouts: "list[DagLayout]"
 
     @property
     def site_keys(self) -> list[str]:
@@ -89,7 +87,7 @@ def _show(
     settings = flags.settings(**overrides)
     zone = find_zone(flags.timezone) if flags.timezone else settings.timezone
     selection = Selection(zone, *parse_period(flags.since, flags.until, zone), flags.owner, flags.group, flags.schedd)
-    layouts, losses = [], 0
+    losses = 0
     with ExitStack() as stack:
         if flags.sources or overrides.get("pools"):
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="condormeter-")))
@@ -97,16 +95,15 @@ def _show(
         else:
             ledger = stack.enter_context(Ledger(settings.state_dir, read_only=True))
         if flags.sources:
-            summary = import_files(ledger, settings, flags.sources, flags)
-            layouts, losses = summary.layouts, summary.lost_records
+            losses = import_files(ledger, settings, flags.sources, flags).lost_records
         if overrides.get("pools"):
             from condormeter.service.direct import ask_pools
 
             losses += ask_pools(ledger, settings, flags.schedd, job, say)
         ledger.sql.execute("BEGIN")  # One moment, while the daemon writes on.
-        _write(flags, build, _Context(ledger, selection, settings, layouts))
+        _write(flags, build, _Context(ledger, selection, settings))
     if losses:
-        say(f"Incomplete: {losses} records, files or schedds were left out.")
+        say(f"Incomplete. Records, files or schedds left out: {losses}.")
         raise typer.Exit(EXIT_INCOMPLETE)
 
 
@@ -152,7 +149,9 @@ def runs(flags: ReportFlags) -> None:
 @with_option_groups
 def jobs(
     flags: ReportFlags,
-    unfinished: Annotated[bool, Option("--unfinished", help="Also jobs on record that have not ended.")] = False,
+    unfinished: Annotated[
+        bool, Option("--unfinished", metavar=" ", help="Also jobs on record that have not ended.")
+    ] = False,
 ) -> None:
     """One accounting line for each job that has ended."""
     from condormeter.reports.listings import jobs_report
@@ -198,7 +197,7 @@ def efficiency(
 def dag(
     flags: ReportFlags,
     name: Annotated[str | None, Argument(help="The DAG's name, or the id of any of its DAGMan jobs.")] = None,
-    apart: Annotated[bool, Option("--apart", help="Do not merge resubmissions.")] = False,
+    apart: Annotated[bool, Option("--apart", metavar=" ", help="Do not merge resubmissions.")] = False,
     type_pattern: Annotated[
         str | None, Option(metavar="REGEX", help="The job type is its first group in the node's name.")
     ] = None,
@@ -215,7 +214,7 @@ def dag(
         )
     _show(
         flags,
-        lambda at: dag_report(at.ledger, at.selection, DagChoice(name, apart, at.layouts), at.settings.rules),
+        lambda at: dag_report(at.ledger, at.selection, DagChoice(name, apart), at.settings.rules),
         dag={"job_type_pattern": type_pattern, "job_type_attribute": type_attribute},
     )
 

@@ -21,16 +21,19 @@ log = structlog.get_logger()
 _LAST_NS = 2**63 - 1
 
 
-def deliver_everything(ledger: Ledger, settings: Settings) -> None:
+def deliver_everything(ledger: Ledger, settings: Settings) -> int:
+    """Returns how many points that were."""
     delivery = Delivery(ledger, Influx(settings.influx))
     try:
         update_rollups(ledger, delivery.influx, settings.dag.max_job_types)
-        while delivery.send_records():
+        points = outbox.backlog(ledger).backlog_points
+        while delivery.send_records() or delivery.send_samples():
             pass
     except InfluxUnavailableError as error:
         raise CondormeterError(
             f"{error}. The records are in the ledger, and the next run or import sends them"
         ) from None
+    return points
 
 
 class Delivery:

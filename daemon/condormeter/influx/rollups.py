@@ -25,10 +25,11 @@ _JOB_TYPES = "tagged_job_types"
 _GROUPS = ("pool", "schedd", "owner", '"group"', "tags", "job_type")
 
 
-def update_rollups(ledger: Ledger, influx: "Influx", max_job_types: int) -> None:
-    stale = dict(ledger.rows("SELECT day, changes FROM stale_days ORDER BY day"))
+def update_rollups(ledger: Ledger, influx: "Influx", max_job_types: int, most_days: int = -1) -> bool:
+    """Returns whether it stopped at `most_days`."""
+    stale = dict(ledger.rows("SELECT day, changes FROM stale_days ORDER BY day LIMIT ?", most_days))
     if not stale:
-        return
+        return False
     floors = _floors(ledger, influx)
     for days in _stretches(list(stale)):
         edges = range(days[0] * SECONDS_PER_DAY, (days[-1] + 1) * SECONDS_PER_DAY + 1, SECONDS_PER_HOUR)
@@ -56,6 +57,7 @@ def update_rollups(ledger: Ledger, influx: "Influx", max_job_types: int) -> None
             )
             ledger.put(_JOB_TYPES, job_types)
             sql.executemany("DELETE FROM stale_days WHERE day = ? AND changes = ?", [(day, stale[day]) for day in days])
+    return len(stale) == most_days
 
 
 def _stretches(days: list[int]) -> Iterator[list[int]]:

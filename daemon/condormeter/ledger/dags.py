@@ -2,12 +2,26 @@
 
 from collections import defaultdict
 
+from msgspec import json
+
 from condormeter.ledger.database import IN_LIST, Ledger, as_list
 from condormeter.ledger.live import live_ads
 from condormeter.ledger.tables import JOBS, RUNS
 from condormeter.model.evidence import Evidence
 from condormeter.model.reconcile import Rules, reconcile
 from condormeter.model.records import Job, Run
+from condormeter.model.workflows import DagLayout
+
+
+def save_layout(ledger: Ledger, layout: DagLayout) -> None:
+    ledger.put(f"layout:{layout.dag}", layout)
+
+
+def load_layouts(ledger: Ledger) -> list[DagLayout]:
+    return [
+        json.decode(value, type=DagLayout)
+        for (value,) in ledger.rows("SELECT value FROM state WHERE key GLOB 'layout:*'")
+    ]
 
 
 class DagRecords:

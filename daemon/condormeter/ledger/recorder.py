@@ -5,15 +5,17 @@ from collections.abc import Iterable
 from itertools import combinations
 
 import msgspec
+import structlog
 
 from condormeter.ledger.database import IN_LIST, Ledger, as_list
 from condormeter.ledger.tables import JOBS, RUNS, Revision
 from condormeter.model.chain import suspended_before_latest_run
-from condormeter.model.evidence import COMPLETED, REMOVED, Evidence, JobLog, Observation, job_key
+from condormeter.model.evidence import COMPLETED, REMOVED, Evidence, JobLog, Observation, Source, job_key, split_job_key
 from condormeter.model.matching import closest, is_same_job
 from condormeter.model.reconcile import Rules, reconcile
 from condormeter.model.records import SECONDS_PER_DAY, Job, Run
 
+log = structlog.get_logger()
 PRUNED_UNTIL = "pruned_until_time"
 LONGEST_RUN = "longest_run_seconds"
 _SETTLE_POLLS = 3
@@ -110,6 +112,16 @@ class Recorder:
                     return
                 self._revise([_Entry(id_, key, decode_evidence(body)) for id_, key, body in due], None, settle=True)
 
+    def recompute(self) -> None:
+        """Apply the present rules to all evidence."""
+        query, last_id = "SELECT id, job_key, body FROM evidence WHERE id > ? ORDER BY id LIMIT 2500", 0
+        while True:
+            with self.ledger.transaction():
+                if not (rows := self.ledger.rows(query, last_id)):
+                    return
+                self._revise([_Entry(id_, key, decode_evidence(body)) for id_, key, body in rows], None, settle=False)
+            last_id = rows[-1][0]
+
     def suspended_before_seconds(self, ad: Observation) -> float | None:
         entries = self._load([(job_key(ad.cluster, ad.proc), Evidence([ad]))])[job_key(ad.cluster, ad.proc)]
         ads = [other for entry in entries for other in entry.evidence.observations if other.global_id == ad.global_id]
@@ -122,19 +134,19 @@ class Recorder:
         horizon = self.ledger.get(PRUNED_UNTIL, int, 0)
         by_job: dict[str, Evidence] = {}
         for ad in ads:
-            is_final = horizon and ad.status in (COMPLETED, REMOVED) and ad.is_stopped
+            is_final = horizon and (ad.source is Source.EPOCH or (ad.status in (COMPLETED, REMOVED) and ad.is_stopped))
             if is_final and (ad.completion_time or ad.seen_time or 0) <= horizon:
                 result.pruned_records += 1
             elif (evidence := by_job.get(ad.global_id)) is None:
                 by_job[ad.global_id] = Evidence([ad], [])
             else:
                 evidence.absorb(Evidence([ad], []))
-        recent_logs = [log for log in logs if log.events[-1].time > horizon]
+        recent_logs = [each for each in logs if each.events[-1].time > horizon]
         result.pruned_records += len(logs) - len(recent_logs)
         incoming = [
             (job_key(each.observations[0].cluster, each.observations[0].proc), each) for each in by_job.values()
         ]
-        return incoming + [(job_key(log.cluster, log.proc), Evidence([], [log])) for log in recent_logs]
+        return incoming + [(job_key(each.cluster, each.proc), Evidence([], [each])) for each in recent_logs]
 
     def _load(self, incoming: list[tuple[int, Evidence]]) -> defaultdict[int, list[_Entry]]:
         query = f"SELECT id, job_key, body FROM evidence WHERE job_key {IN_LIST}"
@@ -177,12 +189,19 @@ class Recorder:
         run_revision, job_revision = Revision(RUNS, self.ledger), Revision(JOBS, self.ledger)
         unsettled: dict[int, str | None] = {}
         for entry in entries:
-            job, runs = reconcile(entry.evidence, self.rules)
+            try:
+                job, runs = reconcile(entry.evidence, self.rules)
+            except Exception:
+                # One job must not block all others. Its evidence is kept, for a release that can read it.
+                log.exception("job.unreadable", job_id="{}.{}".format(*split_job_key(entry.key)))
+                continue
             jobs = [job] if job else []
             if job is not None:
                 if job.schedd and job.schedd not in pools:
                     pools[job.schedd] = note_schedd(self.ledger, job.schedd, pool)
-                job.pool = pools.get(job.schedd, pool)
+                job.pool = pools.get(job.schedd, pool) or next(
+                    (row.record.pool for row in old_jobs.get(entry.id, []) if not job.schedd), None
+                )
                 for run in runs:
                     run.pool = job.pool
             for id_ in entry.absorbed_ids:

@@ -24,7 +24,8 @@ def prune(ledger: Ledger, before_time: int, *, needs_delivery: bool = True) -> i
             due = ledger.rows(
                 """
                 SELECT evidence_id, end_time FROM jobs AS job
-                WHERE end_time < ?1 AND NOT superseded AND status IN ('completed', 'removed')
+                WHERE end_time < ?1 AND NOT superseded AND status IN ('completed', 'removed', 'unknown')
+                  AND NOT EXISTS (SELECT 1 FROM live WHERE schedd = job.schedd AND job_key = cluster << 32 | proc)
                   AND NOT EXISTS (SELECT 1 FROM jobs WHERE evidence_id = job.evidence_id AND +id > ?2)
                   AND NOT EXISTS (SELECT 1 FROM runs WHERE evidence_id = job.evidence_id
                                   AND (+id > ?3 OR +stamp_ns IS NULL OR +end_time >= ?1))

@@ -98,13 +98,12 @@ class Revision(Generic[R]):
 
     def replace(self, evidence_id: int, old_rows: list[Row[R]], records: list[R], settled: list[bool]) -> bool:
         """Make `records` the job's rows. Returns whether one of them has ended but is not published yet."""
-        waits = False
-        for record, is_settled, old in zip(records, settled, _pair(records, old_rows), strict=True):
+        waits, pairs = False, _pair(records, old_rows)
+        for record, is_settled, old in zip(records, settled, pairs, strict=True):
             stamp_ns = old.stamp_ns if old and (old.record == record or self._may_be_in_influx(old)) else None
             publish = is_settled and stamp_ns is None and record.has_ended
             waits = waits or (record.has_ended and stamp_ns is None and not publish)
             if old is not None:
-                old_rows.remove(old)
                 if old.record == record and old.evidence_id == evidence_id and not publish:
                     continue
                 self.removed.append(old)
@@ -112,7 +111,8 @@ class Revision(Generic[R]):
             self.added.append(Row(None, evidence_id, stamp_ns, first_id, False, record))
             if publish:
                 self._unstamped.append(self.added[-1])
-        for old in old_rows:
+        paired_ids = {old.id for old in pairs if old}
+        for old in (each for each in old_rows if each.id not in paired_ids):
             self.removed.append(old)
             if self._may_be_in_influx(old):
                 self.added.append(Row(None, evidence_id, old.stamp_ns, old.first_id or old.id, True, old.record))
@@ -152,15 +152,15 @@ class Revision(Generic[R]):
 
 def _pair(records: list[R], old_rows: list[Row[R]]) -> list[Row[R] | None]:
     """For each record, the row whose point it can take over."""
-    pairs: list[Row[R] | None] = [None] * len(records)
     if not old_rows:
-        return pairs
-    free = list(old_rows)
-    for is_counterpart in (lambda old, new: old == new, _can_rewrite):
-        for index, record in enumerate(records):
-            if pairs[index] is None and (found := [each for each in free if is_counterpart(each.record, record)]):
-                pairs[index] = found[0]
-                free.remove(found[0])
+        return [None] * len(records)
+    unchanged = {structs.astuple(row.record): row for row in old_rows}
+    pairs = [unchanged.pop(structs.astuple(record), None) for record in records]
+    free = list(unchanged.values())
+    for index, record in enumerate(records):
+        if pairs[index] is None and (found := [each for each in free if _can_rewrite(each.record, record)]):
+            pairs[index] = found[0]
+            free.remove(found[0])
     return pairs
 
 

@@ -15,7 +15,7 @@ from condormeter.model.evidence import (
     Source,
 )
 from condormeter.model.outcomes import never_executed, recorded_outcome
-from condormeter.model.records import MIB, Run, to_bytes
+from condormeter.model.records import MIB, Run, as_json, to_bytes
 from condormeter.model.sample import CLOCK_SLACK_SECONDS, read_sample, suspended_until
 
 _JUST_STARTED_SECONDS = 120
@@ -111,6 +111,10 @@ class Attempt:
     def to_run(self, suspended_before_seconds: float | None, *, held_since: bool) -> Run:
         ad = self.best
         run = Run(
+            schedd=ad.schedd,
+            group=ad.group,
+            tags=as_json(ad.tags),
+            fields=as_json(ad.fields),
             start_time=self.start_time,
             host=ad.host,
             cores=ad.cores,

@@ -139,7 +139,10 @@ def _derive(
     )
     if machine := following.earlier_machine(missing):
         place_on(run, machine)
-        follows_slot = ad.machines[0].cores == ad.cores and ad.universe not in (PARALLEL, SCHEDULER)
+        follows_slot = [each.cores for each in ad.machines[:1]] == [ad.cores] and ad.universe not in (
+            PARALLEL,
+            SCHEDULER,
+        )
         run.cores = machine.cores if machine.cores and follows_slot else ad.cores
     run.measure_over(wall_seconds)
     return run

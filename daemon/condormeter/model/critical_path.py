@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from itertools import chain
 
 from msgspec import Struct
 
@@ -121,7 +120,7 @@ class _Graph:
     def latest_parent(self, node: Node, path: CriticalPath) -> Node | None:
         layout, listed = self.layouts.get(node.dag), node.jobs[-1].dag_parents
         if layout is not None and node.name in layout.parents:
-            names = list(chain.from_iterable(layout.parents[node.name]))
+            names = [name for index in layout.parents[node.name] for name in layout.statements[index]]
         elif listed is not None:
             names = list(filter(None, listed.split(",")))
         else:

@@ -5,6 +5,8 @@ from msgspec import Struct
 from condormeter.model.evidence import Machine
 from condormeter.model.records import SECONDS_PER_HOUR, Run, product, ratio
 
+_MAX_WATTS_PER_CORE = 10_000
+
 
 class EnergyModel(Struct, frozen=True):
     default_watts_per_core: float | None = None
@@ -23,7 +25,8 @@ class EnergyModel(Struct, frozen=True):
 
 
 def watts_per_core(machine: Machine) -> float | None:
-    return machine.watts_per_core or ratio(machine.hs06_per_core or None, machine.hs06_per_watt)
+    watts = machine.watts_per_core or ratio(machine.hs06_per_core or None, machine.hs06_per_watt)
+    return watts if watts and watts <= _MAX_WATTS_PER_CORE else None
 
 
 def place_on(run: Run, machine: Machine) -> None:

@@ -69,6 +69,8 @@ class _Teller:
 
     def hear(self, event: Event) -> None:
         story, kind = self.story, event.kind
+        if kind is EventKind.STILL_RUNS and self.open_run is None:
+            return
         story.last_time = event.time
         if kind is EventKind.EXECUTE:
             self._begin(event)

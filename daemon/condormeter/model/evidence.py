@@ -9,7 +9,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 # Job owners can write anything into most attributes. A value outside these bounds counts as unknown.
-Time = Annotated[int, Meta(ge=1, le=2**33)]
+LAST_TIME = 2**32
+Time = Annotated[int, Meta(ge=1, le=LAST_TIME)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Code = Annotated[int, Meta(ge=-(2**32), le=2**32)]
 Seconds = Annotated[float, Meta(ge=0, le=2**30)]
@@ -171,6 +172,8 @@ class EventKind(IntEnum):
     TERMINATE = 8
     HOLD = 9
     ABORT = 10
+    STILL_RUNS = 11
+    """No event of HTCondor's: the log went on until then, without an end of this run."""
 
 
 class Event(Struct, array_like=True, gc=False):

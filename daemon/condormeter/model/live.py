@@ -6,8 +6,7 @@ from msgspec import Struct
 
 from condormeter.model.energy import EnergyModel, watts_per_core
 from condormeter.model.evidence import ACTIVE_STATUSES, SUSPENDED, TRANSFERRING_OUTPUT, Observation, job_key
-from condormeter.model.reconcile import as_json
-from condormeter.model.records import MIB, SECONDS_PER_HOUR, Run, product, ratio, to_bytes
+from condormeter.model.records import MIB, SECONDS_PER_HOUR, Run, as_json, product, ratio, to_bytes
 from condormeter.model.sample import Sample, read_sample, suspended_until
 
 _EXECUTION_BEGINS = Sample(0, 0, 0, 0, 0)

@@ -88,7 +88,7 @@ def _life(evidence: Evidence) -> _Life:
         last_time = ad.completion_time or ad.seen_time or ad.submit_time or 0
         has_ended = ad.is_stopped and ad.status in (COMPLETED, REMOVED)
         return _Life(ad.schedd, ad.submit_time, ad.submit_time or last_time, last_time, has_ended)
-    events = merge_events(evidence.logs)
+    events = [event for event in merge_events(evidence.logs) if event.kind is not EventKind.STILL_RUNS]
     submit_time = next((event.time for event in events if event.kind is EventKind.SUBMIT), None)
     final = next((event for event in events if event.kind in (EventKind.TERMINATE, EventKind.ABORT)), None)
     schedd = min((log.schedd for log in evidence.logs if log.schedd), default=None)

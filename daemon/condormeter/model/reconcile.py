@@ -1,9 +1,10 @@
 """All the evidence about one job, made into that job and its runs."""
 
 import re
+from bisect import bisect_right
 from operator import attrgetter
 
-from msgspec import Struct, json, structs
+from msgspec import Struct, structs
 
 from condormeter.model.chain import in_time_order, runs_from_ads
 from condormeter.model.energy import EnergyModel
@@ -22,9 +23,7 @@ from condormeter.model.evidence import (
 from condormeter.model.job_types import job_type
 from condormeter.model.matching import zone_error_seconds
 from condormeter.model.merging import merge_runs
-from condormeter.model.records import MAX_RUN_SECONDS, MIB, Job, Run, to_bytes
-
-_encode_sorted = json.Encoder(order="sorted").encode
+from condormeter.model.records import MAX_RUN_SECONDS, MIB, Job, Run, as_json, to_bytes
 
 
 class Rules(Struct, frozen=True):
@@ -32,17 +31,13 @@ class Rules(Struct, frozen=True):
     job_type_pattern: re.Pattern[str] | None = None
 
 
-def as_json(site_values: object) -> str | None:
-    return _encode_sorted(site_values).decode() if site_values else None
-
-
 def reconcile(evidence: Evidence, rules: Rules) -> tuple[Job | None, list[Run]]:
     """There is no job when a routed copy counts in its place."""
     ads, logs = in_time_order(evidence.observations), evidence.logs
-    if any(each.counted_elsewhere for each in (ads or logs)):
+    if _last_word(ads).counted_elsewhere if ads else any(log.counted_elsewhere for log in logs):
         return None, []
     job = _job_from_ad(_last_word(ads)) if ads else Job(cluster=logs[0].cluster, proc=logs[0].proc)
-    runs = runs_from_ads(ads)
+    runs = runs_from_ads([ad for ad in ads if not ad.counted_elsewhere])
     story = _add_logs(job, runs, logs, has_ads=bool(ads)) if logs else None
     if job.universe == "scheduler":
         job.cores = 0.0
@@ -132,14 +127,18 @@ def _add_waits(job: Job, runs: list[Run], ads: list[Observation], story: Story |
     holds = story.holds if story else _holds_seen(ads)
     since = job.submit_time
     holds_before = 0
+    hold_counts = {ad.start_time: ad.holds or 0 for ad in reversed(ads)}
     for run in runs:
-        counts = [ad.holds or 0 for ad in ads if ad.start_time == run.start_time]
-        holds_now = min(counts, default=holds_before)
+        holds_now = hold_counts.get(run.start_time, holds_before)
         if since is not None:
             run.wait_seconds = float(max(0, run.start_time - since))
             overlaps = [min(end or run.start_time, run.start_time) - max(begin, since) for begin, end in holds]
             held_seconds = float(sum(seconds for seconds in overlaps if seconds > 0))
-            is_known = story or held_seconds or (holds_now == holds_before if counts else not ads[-1].holds)
+            is_known = (
+                story
+                or held_seconds
+                or (holds_now == holds_before if run.start_time in hold_counts else not ads[-1].holds)
+            )
             run.held_seconds = held_seconds if is_known else None
         since, holds_before = run.end_time, holds_now
 
@@ -151,16 +150,18 @@ def _holds_seen(ads: list[Observation]) -> list[Hold]:
     holds: list[Hold] = []
     for index, (time, status) in enumerate(changes):
         if status == HELD:
-            starts = [ad.start_time for ad in ads if (ad.start_time or 0) > time]
-            holds.append((time, min(filter(None, starts + ends[index : index + 1]), default=None)))
+            later = bisect_right(ads, time, key=lambda ad: ad.start_time or 0)
+            starts = [ad.start_time or 0 for ad in ads[later : later + 1]]
+            holds.append((time, min(starts + ends[index : index + 1], default=None)))
     return holds
 
 
 def _inherit(run: Run, job: Job) -> None:
-    run.schedd, run.owner, run.group, run.tags = job.schedd, job.owner, job.group, job.tags
+    if run.schedd is None:  # It has no ad of its own.
+        run.schedd, run.group, run.tags, run.fields = job.schedd, job.group, job.tags, job.fields
     run.cluster, run.proc, run.batch, run.universe = job.cluster, job.proc, job.batch, job.universe
     run.dag, run.dag_node, run.dagman_id = job.dag, job.dag_node, job.dagman_id
-    run.job_type, run.fields = job.job_type, job.fields
+    run.job_type, run.owner = job.job_type, job.owner
 
 
 def _add_up(job: Job, runs: list[Run]) -> None:

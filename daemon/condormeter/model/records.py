@@ -1,16 +1,21 @@
 """Runs and jobs, as the ledger stores them. An attribute's name is also its JSON key and its InfluxDB field."""
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 MIB = 2**20
 SECONDS_PER_HOUR = 3600
 SECONDS_PER_DAY = 86_400
 MAX_RUN_SECONDS = 730 * SECONDS_PER_DAY
 OVERUSE_RATIO = 1.1
+_encode_sorted = json.Encoder(order="sorted").encode
 
 
 def ratio(numerator: float | None, denominator: float | None) -> float | None:
     return numerator / denominator if numerator is not None and denominator else None
+
+
+def as_json(site_values: object) -> str | None:
+    return _encode_sorted(site_values).decode() if site_values else None
 
 
 def product(first: float | None, second: float | None) -> float | None:

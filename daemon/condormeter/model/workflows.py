@@ -19,8 +19,10 @@ class DagLayout(Struct):
     """What a .dag file says."""
 
     dag: str
-    parents: dict[str, list[tuple[str, ...]]] = {}
-    """One tuple for each PARENT statement, shared by all its children."""
+    statements: list[list[str]] = []
+    """The parents of each PARENT statement. A thousand parents of a thousand children stay a thousand names."""
+    parents: dict[str, list[int]] = {}
+    """For each node, indexes into `statements`."""
     sub_dags: dict[str, str] = {}
     """File names by node."""
 
@@ -110,13 +112,20 @@ def _split_reruns(family: list[Job], apart: bool) -> list[Workflow]:
     """
     above = {job.cluster: job.dagman_id for job in family if job.universe == "scheduler" and job.dagman_id}
     submissions: defaultdict[int | None, list[Job]] = defaultdict(list)
+    unnamed, unnamed_successes = -1, dict[NodeKey, int]()
     for job in family:
         top = job.dagman_id
         for _ in above:
             if top not in above:
                 break
             top = above[top]
-        submissions[_batch_cluster(job) or top].append(job)
+        if (top := _batch_cluster(job) or top) is None:
+            # Older nodes logs name no DAGMan. There, only a node that runs again after a success marks a submission.
+            if unnamed_successes.get((job.dag, job.dag_node), job.cluster) != job.cluster:
+                unnamed, unnamed_successes = unnamed - 1, {}
+            if has_succeeded(job):
+                unnamed_successes[job.dag, job.dag_node] = job.cluster
+        submissions[top or unnamed].append(job)
     workflows: list[Workflow] = []
     succeeded: dict[NodeKey, None] = {}
     for jobs in submissions.values():

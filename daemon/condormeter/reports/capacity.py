@@ -19,6 +19,7 @@ from condormeter.reports.report import Chart, Report, Row, Section, TimeChart, p
 from condormeter.reports.selection import Selection, fitting_unit
 
 _SIZES = {1: "1 core", 4: "2 to 4 cores", 8: "5 to 8 cores", 32: "9 to 32 cores", 10**12: "33 or more cores"}
+_WINDOW_NOTE = "The period begins at the first run's end, as earlier demand is only partly on record. See --since."
 _PERCENTS = (50, 90, 99)
 _MEANS = ("capacity_cores", "allocated_cores", "used_cores", "waiting_cores", "demand_cores")
 _WAITS = "coalesce(wait_seconds - coalesce(held_seconds, 0), 0)"
@@ -73,7 +74,13 @@ def capacity_report(
         Section.of("slots", "Slots", slots, shown_slots),
         Section.of("summary", "", [summary], {}),
     ]
-    return Report("Capacity", sections, _findings(summary, selection), charts=lambda: _charts(hourly, selection))
+    return Report(
+        "Capacity",
+        sections,
+        _findings(summary, selection),
+        [_WINDOW_NOTE] if hourly and not selection.since_time else [],
+        lambda: _charts(hourly, selection),
+    )
 
 
 def _window(ledger: Ledger, selection: Selection, going: list[Run]) -> tuple[int, int]:

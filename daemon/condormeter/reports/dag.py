@@ -8,17 +8,17 @@ from heapq import nlargest
 from msgspec import Struct, structs
 
 from condormeter.errors import CondormeterError
-from condormeter.ledger.dags import DagRecords
+from condormeter.ledger.dags import DagRecords, load_layouts
 from condormeter.ledger.database import Ledger
 from condormeter.model.critical_path import CriticalPath, Node, Step, critical_path, gather_nodes
 from condormeter.model.job_types import job_type
 from condormeter.model.reconcile import Rules
 from condormeter.model.records import Job, Run, ratio
-from condormeter.model.workflows import DagLayout, Workflow, find_workflows, has_succeeded
+from condormeter.model.workflows import Workflow, find_workflows, has_succeeded
 from condormeter.reports.dag_charts import dag_charts, run_seconds, sparkline
 from condormeter.reports.report import Report, Row, Section, hours, percentile
 from condormeter.reports.selection import Selection
-from condormeter.text import duration
+from condormeter.text import counted, duration
 
 _SLOWEST_PER_TYPE = 3
 _SHOWN_SLOWEST = 10
@@ -71,13 +71,13 @@ class DagChoice(Struct):
     name: str | None = None
     """A DAG's file name or path, or the id of any of its DAGMan jobs."""
     apart: bool = False
-    layouts: list[DagLayout] = []
 
 
 def dag_report(ledger: Ledger, selection: Selection, choice: DagChoice, rules: Rules) -> Report:
     records = DagRecords(ledger, selection.condition, selection.parameters, rules)
     jobs = [job for job in records.jobs if selection.admits(job.owner, job.group, job.schedd)]
-    everything = find_workflows(jobs, choice.layouts, apart=choice.apart)
+    layouts = load_layouts(ledger)
+    everything = find_workflows(jobs, layouts, apart=choice.apart)
     workflows = [
         each
         for each in everything
@@ -106,7 +106,7 @@ def dag_report(ledger: Ledger, selection: Selection, choice: DagChoice, rules: R
     for node in nodes.values():
         if not node.is_sub_dag:
             by_type[node.job_type].append(node)
-    path = critical_path(nodes, choice.layouts)
+    path = critical_path(nodes, layouts)
     rows = _type_rows(workflow, by_type)
     steps = [_step_row(step) for step in path.steps] if path else []
     slowest = [row for name, members in by_type.items() for row in _slowest(name, members)]
@@ -226,8 +226,12 @@ def _step_row(step: Step) -> Row:
 
 def _findings(workflow: Workflow, rows: Sequence[Row], path: CriticalPath | None) -> list[str]:
     nodes, unfinished = (sum(row[key] for row in rows) for key in ("nodes", "unfinished_nodes"))
-    took = f"has taken {{}} so far, and {unfinished:,} are unfinished" if unfinished else "took {}"
-    findings = [f"This workflow of {nodes:,} nodes {took.format(duration(workflow.end_time - workflow.start_time))}."]
+    elapsed = duration(workflow.end_time - workflow.start_time)
+    findings = [
+        f"This workflow has taken {elapsed} so far. Nodes submitted: {nodes:,}; unfinished: {unfinished:,}."
+        if unfinished
+        else f"This workflow of {counted(nodes, 'node')} took {elapsed}."
+    ]
     total_seconds = path.steps[-1].end_time - path.steps[0].start_time if path and path.steps else 0
     if path and total_seconds:
         parts: Counter[tuple[str, str]] = Counter()
@@ -267,7 +271,7 @@ def _notes(workflow: Workflow, path: CriticalPath | None) -> list[str]:
         )
         notes.append(f"{workflow.submissions} submissions were merged as rescues; --apart keeps them apart.{doubt}")
     if path is None:
-        notes.append("No dependencies are known, so there is no critical path. Give --from the DAG's directory.")
+        notes.append("No dependencies are known, so there is no critical path. Give its .dag file too.")
     elif path.inferred_links:
         notes.append(
             f"{path.inferred_links} links of the critical path were inferred from timing, for lack of parents."

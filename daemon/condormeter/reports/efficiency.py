@@ -93,10 +93,10 @@ def efficiency_report(ledger: Ledger, selection: Selection, by: str, rules: Rule
         "measured_core_hours": "Of core-h",
         "cpu_efficiency": "Effic.",
         "cores": "Cores",
-        "suggested_cores": "Should ask",
+        "suggested_cores": "Cores to ask",
         "requested_memory_bytes": "Memory",
         "memory_bytes": "Peak",
-        "suggested_memory_bytes": "Should ask",
+        "suggested_memory_bytes": "Memory to ask",
     }
     rows = list(_rows(wastes, columns))
     notes = [

@@ -14,7 +14,7 @@ from condormeter.model.sizing import cores_to_request, memory_to_request_bytes
 from condormeter.reports.listings import JOB_KEYS, RUN_KEYS, record_rows
 from condormeter.reports.report import Report, Section, TimeLine
 from condormeter.reports.selection import Selection
-from condormeter.text import duration
+from condormeter.text import counted, duration
 
 _GOOD_EFFICIENCY = 0.7
 _BAR_CHARACTERS = 30
@@ -39,9 +39,7 @@ def job_report(ledger: Ledger, selection: Selection, cluster: int, proc: int, ru
         if selection.admits(job.owner, job.group, job.schedd)
     ]
     if not found:
-        raise CondormeterError(
-            f"there is no record of job {cluster}.{proc}, or a routed copy of it counts in its place"
-        )
+        raise CondormeterError(f"there is no record of job {cluster}.{proc}. If it was routed, its copy has another id")
     schedds = sorted({job.schedd or "an unnamed schedd" for job, _ in found})
     if len(schedds) > 1:
         raise CondormeterError(f"job {cluster}.{proc} exists on {' and '.join(schedds)}; choose with --schedd")
@@ -133,7 +131,7 @@ def _judge_cpu(job: Job) -> str:
     efficiency, cores = job.cpu_efficiency, job.cores
     if efficiency is None or not cores:
         return "Its CPU efficiency is unknown: HTCondor has given no figure."
-    used = f"It kept {efficiency * cores:.2f} of its {cores:g} core{'s' * (cores != 1)} busy ({efficiency:.0%})"
+    used = f"It kept {efficiency * cores:.2f} of its {counted(cores, 'core')} busy ({efficiency:.0%})"
     needed = cores_to_request(efficiency * cores)
     if efficiency > OVERUSE_RATIO:
         return f"{used}, which is more than it held. Set request_cpus = {needed}."

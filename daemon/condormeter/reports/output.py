@@ -13,6 +13,8 @@ from condormeter.text import duration, iso_time, printable
 
 _MEASURED_ROWS = 2000
 _MAX_CELL_CHARACTERS = 60
+_ALWAYS_SHOWN = ("owner", "group", "wall_seconds", "cpu_efficiency")
+"""Other columns give way when nothing in them is known."""
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _RATIO_ENDINGS = ("efficiency", "coverage", "share")
 
@@ -71,6 +73,12 @@ def _table(all_rows: Iterable[Row], shown: dict[str, str], selection: Selection)
     if not first_rows:
         yield "(none)\n"
         return
+    if len(first_rows) < _MEASURED_ROWS:
+        shown = {
+            key: heading
+            for key, heading in shown.items()
+            if key in _ALWAYS_SHOWN or any(row.get(key) is not None for row in first_rows)
+        }
     cells = ([cell(key, row.get(key), selection) for key in shown] for row in chain(first_rows, rows))
     head = [list(shown.values()), *islice(cells, _MEASURED_ROWS)]
     widths = [max(map(len, column)) for column in zip(*head, strict=True)]
@@ -93,5 +101,6 @@ def cell(key: str, value: object, selection: Selection) -> str:
     if key.endswith(_RATIO_ENDINGS):
         return f"{value:.1%}"
     if key.endswith(("_hours", "_wh")):
-        return f"{value:,.2f}" if value >= 0.1 or not value else f"{value:.3f}"
-    return f"{value:.0f}" if value == round(value) else f"{value:,.1f}"
+        return f"{value:,.3f}"
+    is_mean = key.endswith("_cores") and isinstance(value, float) and key != "cores"
+    return f"{value:.0f}" if value == round(value) and not is_mean else f"{value:,.1f}"

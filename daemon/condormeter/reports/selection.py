@@ -120,6 +120,10 @@ def coverage_notes(ledger: Ledger, selection: Selection) -> list[str]:
         and (gap.before_time or 0) >= selection.since_time
         and (gap.after_time or 0) < selection.until_time
     ]
+    for column in ("owner", "group", "schedd"):
+        name = getattr(selection, column)
+        if name is not None and not ledger.value(f'SELECT 1 FROM jobs WHERE "{column}" = ? LIMIT 1', name):
+            notes.append(f"No finished job on record has the {column} {name}. Names must match exactly.")
     if (pruned_time := ledger.get(PRUNED_UNTIL, int, 0)) > selection.since_time:
         notes.append(f"Incomplete: the ledger has pruned jobs that ended by {iso_time(pruned_time)}.")
     return notes

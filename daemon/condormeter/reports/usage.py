@@ -14,6 +14,7 @@ from condormeter.model.reconcile import Rules
 from condormeter.model.records import Run, ratio
 from condormeter.reports.report import Chart, Report, Row, Section, TimeChart, hours
 from condormeter.reports.selection import Selection, fitting_unit
+from condormeter.text import counted
 
 _COLUMNS = ("owner", "group", "schedd", "host", "pool", "batch", "job_type")
 _PERIODS = {"day": "%Y-%m-%d", "month": "%Y-%m"}
@@ -52,10 +53,12 @@ def usage_report(
         "gpu_hours": "GPU-h",
         "hs06_hours": "HS06-h",
         "energy_wh": "Est. Wh",
-        "energy_coverage": "Covers",
+        "energy_coverage": "Wh covers",
         "lost_core_hours": "Lost core-h",
         "provisional_core_hours": "Provisional",
     }
+    if total.energy_wh is None:
+        del shown["energy_coverage"]
     sections = [Section("usage", "", rows, [*by, *_figures(total)], shown)]
     charts = partial(_charts, ledger, selection, next(iter(groups.values()), "owner"), going)
     return Report("Usage", sections, _summary(total) if rows else [], _unsized(ledger, selection), charts)
@@ -68,7 +71,11 @@ def _unsized(ledger: Ledger, selection: Selection) -> list[str]:
         AND {selection.condition}
     """
     (runs,) = ledger.sql.execute(query, selection.parameters).fetchone()
-    return [f"Incomplete: the core-hours lack {runs:,} runs whose cores or wall time are unknown."] if runs else []
+    return (
+        [f"Incomplete: the core-hours lack {counted(runs, 'run')} whose cores or wall time are unknown."]
+        if runs
+        else []
+    )
 
 
 def _expression(ledger: Ledger, name: str, site_tags: Sequence[str]) -> str:
@@ -106,17 +113,22 @@ def _summary(total: Usage) -> list[str]:
     row = _figures(total)
     efficiency = "unknown" if row["cpu_efficiency"] is None else f"{row['cpu_efficiency']:.1%}"
     lines = [
-        f"In all: {total.jobs:,} jobs, {total.runs:,} runs, {row['core_hours'] or 0:,.2f} core-hours; "
+        f"In all: {counted(total.jobs, 'job')}, {counted(total.runs, 'run')}, {row['core_hours'] or 0:,.2f} core-hours; "
         f"efficiency {efficiency}."
     ]
     if row["lost_core_hours"]:
-        parts = [f"{row[f'{kind}_core_hours']:,.2f} {kind}" for kind in _LOST if row[f"{kind}_core_hours"]]
-        lines.append(f"Core-hours lost to runs that did not complete: {', '.join(parts)}.")
+        parts = [
+            f"{row[f'{kind}_core_hours'] / row['lost_core_hours']:.0%} {kind}"
+            for kind in _LOST
+            if row[f"{kind}_core_hours"]
+        ]
+        lines.append(f"Of the lost core-hours, {', '.join(parts)}. Interrupted runs include those of unknown outcome.")
     if total.provisional_core_seconds:
         lines.append(f"{row['provisional_core_hours']:,.2f} core-hours are provisional: those runs are still going.")
     if total.energy_wh is None:
         lines.append(
-            "Energy is unknown: no run has machine benchmarks. energy.default_watts_per_core gives an estimate."
+            "Energy is unknown, as no run has benchmarks. For an estimate, set energy.default_watts_per_core "
+            "and, for a ledger, run `condormeter recompute`."
         )
     else:
         co2 = "" if total.co2_grams is None else f" ({total.co2_grams / 1000:,.3f} kg of CO2)"

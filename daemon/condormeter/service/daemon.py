@@ -72,6 +72,7 @@ class Daemon:
             self.faults,
             self._influx.wake if self._influx else lambda: None,
         )
+        self.services.alerts.keep_only(settings.condor.covers, time.time_ns())
         self._followers = [JobFileFollower(self.services, path) for path in settings.condor.per_job_history_dirs]
 
     @property
@@ -184,13 +185,15 @@ class Daemon:
             self._schedule(f"schedd {schedd.name}", partial(self._poll, poller), delay_seconds=delay_seconds)
         if poller.schedd.pool != schedd.pool and listing.listed_time < time.time() - self.settings.interval_seconds:
             return not is_old  # It has flocked to this pool once, and its own pool knows better.
-        poller.schedd = schedd
+        poller.relocate(schedd, is_listed=not is_old)
         if not is_old or not poller.attempts or poller.health.up:
+            return True
+        if not poller.abandon():
             return True
         log.warning("schedd.forgotten", schedd=schedd.name)
         if self._scheduler is not None:
             self._scheduler.remove_job(f"schedd {schedd.name}")
-        self.pollers.pop(schedd.name).abandon()
+        del self.pollers[schedd.name]
         return False
 
     def _poll(self, poller: ScheddPoller, *, is_last: bool = False) -> None:

@@ -1,5 +1,6 @@
 """One poll of one schedd: its queue, its epoch history, its history, and the points that describe this moment."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -93,8 +94,15 @@ class ScheddPoller:
         self._names = {self.name}
         """A job keeps the name that its schedd had when it was submitted."""
         self._next_epoch_poll = 0
+        self._polling = threading.Lock()
+        self._is_abandoned = False
 
     def poll(self, options: AdOptions, *, is_last: bool = False) -> None:
+        with self._polling:
+            if not self._is_abandoned:
+                self._poll(options, is_last)
+
+    def _poll(self, options: AdOptions, is_last: bool) -> None:
         began = time.monotonic()
         health = ScheddHealth(last_success_time=self.health.last_success_time)
         try:
@@ -115,12 +123,23 @@ class ScheddPoller:
                 fields = structs.asdict(health) | structs.asdict(outbox.backlog(self.ledger))
                 self.services.spool([point(schema.HEALTH, (self.pool, self.name), fields, time.time_ns())])
 
-    def abandon(self) -> None:
-        with self.ledger.transaction():
-            self._load_tracker().abandon()
-            self.services.recorder.count_poll(self.name, is_last=True)
-            self.services.spool(self.services.alerts.update(self.pool, self.name, {}, time.time_ns()))
+    def relocate(self, schedd: ScheddAddress, *, is_listed: bool) -> None:
+        self.schedd, self._is_abandoned = schedd, self._is_abandoned and not is_listed
+
+    def abandon(self) -> bool:
+        """Returns whether it is done. A poll in progress is not waited for, but no other follows it."""
+        self._is_abandoned = True
+        if not self._polling.acquire(blocking=False):
+            return False
+        try:
+            with self._attempt(self.health), self.ledger.transaction():
+                self._load_tracker().abandon()
+                self.services.recorder.count_poll(self.name, is_last=True)
+                self.services.spool(self.services.alerts.update(self.pool, self.name, {}, time.time_ns(), is_last=True))
+        finally:
+            self._polling.release()
         self.services.faults.report(f"schedd {self.name}", None)
+        return True
 
     @contextmanager
     def _attempt(self, health: ScheddHealth) -> Iterator[None]:
@@ -143,7 +162,9 @@ class ScheddPoller:
         sampler = _Sampler(services, (self.pool, self.name), is_due=bool(every) and self.polls % every == 0)
         scan = Scan(sampler.write)
         tracker.scan(self.schedd, options, scan)
-        waiting = list(services.workers.call(queue.count_waiting, self.schedd, options))
+        waiting = None
+        with self._attempt(health):
+            waiting = list(services.workers.call(queue.count_waiting, self.schedd, options))
         health.ads_read = scan.ads_read
         self._note_skipped(health, scan.faults)
         if self.polls >= self._next_epoch_poll:
@@ -153,11 +174,13 @@ class ScheddPoller:
         self._names |= tracker.conclude(scan)
         self.polls += 1
         sampler.write(list(tracker.live.values()), tracker.queue_time or 0)
-        self._write_totals(tracker, waiting)
-        if not self._read_history(options, Source.HISTORY, health):
-            raise QueryError("the schedd keeps no history, so finished jobs are lost. Set HISTORY on it")
+        if waiting is not None:
+            self._write_totals(tracker, waiting)
+        with self._attempt(health):
+            if not self._read_history(options, Source.HISTORY, health):
+                raise QueryError("the schedd keeps no history, so finished jobs are lost. Set HISTORY on it")
         for name in self._names:
-            services.recorder.count_poll(name, is_last=is_last)
+            services.recorder.count_poll(name, is_last=is_last and health.error is None)
         services.wake_senders()
 
     def _read_history(self, options: AdOptions, source: Source, health: ScheddHealth) -> bool:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 60
 _TRIES_WHEN_FINISHING = 4
+_ROLLUP_DAYS = 7
+"""At a time, so that a long import does not hold up delivery."""
 
 
 class Sender:
@@ -104,7 +106,8 @@ class InfluxSenders:
         return self._delivery.send_samples()
 
     def _send_records(self) -> bool:
+        has_more = False
         if self._is_finishing or (time.monotonic() >= self._next_rollup and self.has_caught_up()):
-            update_rollups(self.ledger, self._delivery.influx, self.settings.dag.max_job_types)
-            self._next_rollup = time.monotonic() + self.settings.influx.rollup_seconds
-        return self._delivery.send_records()
+            has_more = update_rollups(self.ledger, self._delivery.influx, self.settings.dag.max_job_types, _ROLLUP_DAYS)
+            self._next_rollup = time.monotonic() + (0 if has_more else self.settings.influx.rollup_seconds)
+        return self._delivery.send_records() or has_more

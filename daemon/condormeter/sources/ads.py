@@ -12,7 +12,9 @@ from condormeter.errors import CondormeterError
 from condormeter.model.evidence import (
     ACTIVE_STATUSES,
     COMPLETED,
+    GRID,
     HELD,
+    LAST_TIME,
     PARALLEL,
     REMOVED,
     SCHEDULER,
@@ -26,6 +28,7 @@ from condormeter.sources.options import AdOptions
 MAX_TEXT_CHARACTERS = 1024
 _MAX_PARENTS_CHARACTERS = 2**20
 _MACHINE_HISTORY_LENGTH = 6
+_DATE_SLACK_SECONDS = 86_400
 _EXPRESSION_MARK = "/Expr("
 _NO_VALUE = ("", "none", "<none>")
 
@@ -100,7 +103,7 @@ class UnreadableAdError(ValueError):
 def as_json(ad: classad2.ClassAd) -> str:
     """One call for the whole ad is three times faster than one for each attribute."""
     try:
-        return str(ad.formatJson())
+        return str(ad.printJson())
     except UnicodeDecodeError as error:
         return error.object.decode(errors="replace")
 
@@ -215,11 +218,15 @@ class AdReader:
     def is_forwarded(self, values: Values) -> bool:
         """Whether this is a grid job that another of our schedds runs, and reports."""
         resource = values.get("gridresource")
-        words = resource.split() if isinstance(resource, str) else ()
+        words = resource.split() if isinstance(resource, str) and values.get("jobuniverse") == GRID else ()
         return len(words) > 1 and words[0].lower() == "condor" and words[1] in self.known_schedds
 
     def _is_counted_elsewhere(self, values: Values) -> bool:
-        if values.get("routedtojobid" if self.options.counts_routed_copy else "routedfromjobid"):
+        if self.options.counts_routed_copy:
+            # A job that has had a slot of its own has run here, whatever else it says.
+            if values.get("routedtojobid") and not values.get("machineattrcpus0"):
+                return True
+        elif values.get("routedfromjobid"):
             return True
         # One shadow, that of process 0, runs all the nodes of a parallel job.
         return self.is_forwarded(values) or (values.get("jobuniverse") == PARALLEL and values[".proc"] > 0)
@@ -259,7 +266,7 @@ class AdReader:
         matched, provisioned = machines[0].cores if machines else None, amount(get("cpusprovisioned"))
         # CpusProvisioned is the previous run's until this one executes.
         slot_cores = (matched or provisioned) if observation.awaits_execution else (provisioned or matched)
-        observation.cores = self.cores(ad, values, slot_cores)
+        observation.cores = amount(self.cores(ad, values, slot_cores))
         observation.gpus = amount(get("gpusprovisioned")) or observation.requested_gpus or 0
         # The schedd rounds sizes up and keeps the exact value as _RAW. The shadow's copy has the fresh one as is.
         suffix = "" if observation.source is Source.EPOCH else "_raw"
@@ -270,6 +277,8 @@ class AdReader:
 def _date(observation: Observation, values: Values) -> None:
     """Settle when the ad was true, where, and for what reason its run ended."""
     get = values.get
+    if observation.is_stopped and observation.status_time:
+        _drop_impossible_dates(observation, observation.status_time + _DATE_SLACK_SECONDS)
     if observation.source is not Source.EPOCH and observation.status == REMOVED and observation.completion_time:
         observation.status = COMPLETED  # condor_rm is how a finished job that was left in the queue leaves it.
     if get("exitbysignal") is True:
@@ -277,7 +286,7 @@ def _date(observation: Observation, values: Values) -> None:
         observation.exit_code, observation.exit_signal = None, signal if type(signal) is int and 0 < signal < 256 else 0
     if not observation.is_stopped:
         seen_time = amount(get("epochwritedate" if observation.source is Source.EPOCH else "servertime"))
-        if not seen_time or seen_time > 2**33:
+        if not seen_time or seen_time > LAST_TIME:
             raise UnreadableAdError("the ad of a running job has no ServerTime or EpochWriteDate")
         observation.seen_time = int(seen_time)
         observation.host = host_name(get("remotehost"))
@@ -300,6 +309,18 @@ def _date(observation: Observation, values: Values) -> None:
     ):
         observation.start_time = max(1, end - round(wall_seconds))
         observation.last_wall_seconds = wall_seconds
+
+
+def _drop_impossible_dates(ad: Observation, latest_time: int) -> None:
+    """An owner can submit a job with any of these set."""
+    if not (ad.start_time or 0) <= (ad.completion_time or latest_time) <= latest_time:
+        ad.completion_time = None
+    if ad.status == REMOVED and (ad.completion_time or 0) < (ad.submit_time or 0):
+        ad.completion_time = None
+    if (ad.start_time or 0) > latest_time:
+        ad.start_time = ad.last_wall_seconds = ad.total_wall_seconds = None
+    elif (ad.start_time or 0) + (ad.last_wall_seconds or 0) > latest_time:
+        ad.last_wall_seconds = ad.total_wall_seconds = None
 
 
 def _validated(row: list[Any]) -> Observation:

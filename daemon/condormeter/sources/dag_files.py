@@ -35,11 +35,11 @@ def _read_scope(file: InputFile, scope: _Scope, layout: DagLayout, trail: list[P
     have_parents: set[str] = set()
     have_children: set[str] = set()
     for parent_names, child_names in scope.links:
-        parents = tuple(node for name in parent_names for node in _ends(scope, name, "last"))
-        have_children.update(parents)
+        layout.statements.append([node for name in parent_names for node in _ends(scope, name, "last")])
+        have_children.update(layout.statements[-1])
         for child in (node for name in child_names for node in _ends(scope, name, "first")):
             have_parents.add(child)
-            layout.parents.setdefault(child, []).append(parents)
+            layout.parents.setdefault(child, []).append(len(layout.statements) - 1)
     for end, linked in (("first", have_parents), ("last", have_children)):
         nodes = [*scope.nodes, *(node for splice in scope.splices.values() for node in getattr(splice, end))]
         setattr(scope, end, [node for node in nodes if node not in linked])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 from condormeter.model.evidence import Event, EventKind, JobLog
 from condormeter.sources.ads import dag_name, text
@@ -37,7 +38,7 @@ _KINDS = {
 def read_dagman_log(file: InputFile, options: LogOptions, dag: str) -> Iterator[JobLog | Fault | Assumption]:
     clock, logs = LogClock(options), JobLogs(options)
     first = _LINE.search(file.head())
-    dagman_id = batch = None
+    dagman_id = batch = last_date = None
     sub_dag_nodes: set[str] = set()
     last_event: tuple[tuple[int, int], Event] | None = None
     try:
@@ -47,7 +48,7 @@ def read_dagman_log(file: InputFile, options: LogOptions, dag: str) -> Iterator[
         for number, line in file.lines():
             if (dated := _LINE.match(line)) is None:
                 continue
-            message = dated[2]
+            last_date, message = dated.groups()
             if found := _EVENT.match(message):
                 # The exit status follows its event, so a job is handed on only when the next event comes.
                 yield from logs.take_ended()
@@ -81,7 +82,9 @@ def read_dagman_log(file: InputFile, options: LogOptions, dag: str) -> Iterator[
                 dag = dag_name(found[1]) or dag
     except BrokenFileError as error:
         yield Fault(file.name, error.line, error.cause)
-    yield from logs.finish()
+    with suppress(ValueError):
+        clock.time(last_date or "")
+    yield from logs.finish(clock.last_time, dagman_id)
     yield from clock.assumptions()
 
 

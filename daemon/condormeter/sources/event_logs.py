@@ -81,7 +81,7 @@ def read_event_log(file: InputFile, options: LogOptions, dag: str | None) -> Ite
                 if fault := listener.hear(raw, {} if raw.code == _SUBMITS else next(bodies)):
                     yield fault
             yield from listener.logs.take_ended()
-    yield from listener.logs.finish()
+    yield from listener.logs.finish(clock.last_time)
     yield from clock.assumptions()
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from condormeter.errors import CondormeterError
-from condormeter.model.evidence import COMPLETED, REMOVED, JobLog, Observation, Source
+from condormeter.model.evidence import COMPLETED, LAST_TIME, REMOVED, JobLog, Observation, Source
 from condormeter.model.totals import Slot
 from condormeter.model.workflows import DagLayout
 from condormeter.sources import dag_files, dagman_logs, event_logs
@@ -91,7 +91,7 @@ class FileReader:
         values = read_values(record.ad, self._wanted)
         if values.get("mytype") in ("Machine", "Slot"):
             time = amount(values.get("mycurrenttime") or values.get("lastheardfrom"))
-            if not time or time > 2**33:
+            if not time or time > LAST_TIME:
                 raise UnreadableAdError("the slot's ad has no MyCurrentTime")
             slot = read_slot(record.ad)
             return SlotReading(int(time), slot) if slot else None

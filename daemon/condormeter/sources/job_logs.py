@@ -7,6 +7,7 @@ from condormeter.model.evidence import Event, EventKind, JobLog
 from condormeter.sources.input_file import Assumption, LogOptions
 
 _MAX_JOBS_IN_MEMORY = 50_000
+_ON_A_SLOT = (EventKind.EXECUTE, EventKind.SUSPEND, EventKind.RESUME)
 
 JobId = tuple[int, int]
 
@@ -42,8 +43,12 @@ class JobLogs:
         done, self._done = self._done, []
         return done
 
-    def finish(self) -> Iterator[JobLog | Assumption]:
+    def finish(self, last_time: int, dagman_id: int | None = None) -> Iterator[JobLog | Assumption]:
+        """`last_time` is the log's last sign of life. A dagman.out speaks only for its latest DAGMan's jobs."""
         yield from self.take_ended()
+        for log in self.open.values():
+            if log.events[-1].kind in _ON_A_SLOT and log.events[-1].time < last_time and log.dagman_id == dagman_id:
+                log.events.append(Event(last_time, EventKind.STILL_RUNS))
         yield from self.open.values()
         unknown = [name for name in ("schedd", "owner") if getattr(self.options, name) is None]
         if unknown:

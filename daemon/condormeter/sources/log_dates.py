@@ -27,7 +27,7 @@ class LogClock:
         self.zone: tzinfo = options.timezone or get_localzone()
         self.year = self._first_year = options.year or _LEAP_YEAR
         self._day_of_year: int | None = None
-        self._last_text, self._last_time = "", 0
+        self._last_text, self.last_time = "", 0
         self._has_guessed_zone = self._has_guessed_year = False
 
     def guess_first_year(self, dates: Iterable[str], modified_time: float) -> None:
@@ -48,9 +48,9 @@ class LogClock:
     def time(self, text: str) -> int:
         """Raises ValueError for a date that does not exist."""
         if text == self._last_text:
-            return self._last_time
-        parts = _PARTS.fullmatch(text)
-        assert parts is not None
+            return self.last_time
+        if (parts := _PARTS.fullmatch(text)) is None:
+            raise ValueError(text)
         first, second, third, hour, minute, seconds, suffix = parts.groups()
         if len(first) == 4:
             year, month, day = int(first), int(second), int(third)
@@ -65,8 +65,8 @@ class LogClock:
         past_seconds = int(minute) * 60 + int(seconds)
         early, late = early + past_seconds, late + past_seconds
         # When summer time ends an hour comes twice, and the order of the events tells which.
-        self._last_text, self._last_time = text, late if early < late and early < self._last_time - 60 else early
-        return self._last_time
+        self._last_text, self.last_time = text, late if early < late and early < self.last_time - 60 else early
+        return self.last_time
 
     def assumptions(self) -> list[Assumption]:
         found = []
