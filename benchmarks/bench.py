@@ -39,7 +39,7 @@ class Bench:
     def new_database(self):
         """The one before goes, so that its compactions do not weigh on the next measurement."""
         number = next(self._numbers)
-        self.influx.query("", f"DROP DATABASE bench{number - 1}")
+        self.influx.query("", f'DROP DATABASE "bench{number - 1}"')
         return self.influx.create(f"bench{number}")
 
     def new_daemon(self, pool, **settings):

@@ -5,6 +5,8 @@ import shutil
 
 from benchmarks.bench import stepping, write_history
 from benchmarks.measure import combined, in_turns, run, show
+from condormeter.ledger.database import Ledger
+from condormeter.ledger.outbox import mark_delivered
 from dev.daemon import COMMAND, environment
 from tests.helpers import T0, event
 
@@ -36,6 +38,10 @@ def large_ledger(bench):
     show("A month's `report usage` over all of them", usage, usage, "about 2 s")
     size_bytes = (state_dir / "ledger.sqlite3").stat().st_size
     print(f"| The ledger on disk, for each job | | | {size_bytes / count:.0f} bytes | | |")
+    with Ledger(state_dir) as ledger:  # As if InfluxDB had it all, which spares minutes that measure nothing.
+        ledger.sql.execute("DELETE FROM stale_days")
+        for table in ("runs", "jobs"):
+            mark_delivered(ledger, table, ledger.value(f"SELECT max(id) FROM {table}"))
     with bench.pool() as pool:
         quiet = [_quiet_poll(bench, pool, bench.directory / "empty")]
         write_history(pool.directory / "ap1/history", JOBS, first_cluster=900_000)

@@ -122,7 +122,7 @@ def _summary(total: Usage) -> list[str]:
             for kind in _LOST
             if row[f"{kind}_core_hours"]
         ]
-        lines.append(f"Of the lost core-hours, {', '.join(parts)}. Interrupted runs include those of unknown outcome.")
+        lines.append(f"Of the lost core-hours, {', '.join(parts)}. Interrupted includes unknown outcomes.")
     if total.provisional_core_seconds:
         lines.append(f"{row['provisional_core_hours']:,.2f} core-hours are provisional: those runs are still going.")
     if total.energy_wh is None:
