@@ -72,7 +72,6 @@ def in_turns(*contenders):
 
 def show(work, cost, yardstick, target=""):
     schedd = f"{cost.schedd_cpu_seconds:.2f} s" if cost.schedd_cpu_seconds else ""
+    memory = f"{cost.peak_mib:.0f} MiB" if cost.peak_mib else ""  # Too brief for a reading.
     ratio = cost.seconds / yardstick.seconds
-    print(
-        f"| {work} | {cost.seconds:.2f} s | {ratio:.2f} | {cost.peak_mib:.0f} MiB | {schedd} | {target} |", flush=True
-    )
+    print(f"| {work} | {cost.seconds:.2f} s | {ratio:.2f} | {memory} | {schedd} | {target} |", flush=True)

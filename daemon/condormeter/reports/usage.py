@@ -113,8 +113,8 @@ def _summary(total: Usage) -> list[str]:
     row = _figures(total)
     efficiency = "unknown" if row["cpu_efficiency"] is None else f"{row['cpu_efficiency']:.1%}"
     lines = [
-        f"In all: {counted(total.jobs, 'job')}, {counted(total.runs, 'run')}, {row['core_hours'] or 0:,.2f} core-hours; "
-        f"efficiency {efficiency}."
+        f"In all: {counted(total.jobs, 'job')}, {counted(total.runs, 'run')}, "
+        f"{row['core_hours'] or 0:,.2f} core-hours; efficiency {efficiency}."
     ]
     if row["lost_core_hours"]:
         parts = [
