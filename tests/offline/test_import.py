@@ -62,8 +62,9 @@ def test_escaped_characters_in_json_are_themselves(tmp_path):
     assert pick(report("jobs", "--from", tmp_path / "x"), "owner") == ["zoë 😀 \\u00e9"]
 
 
-def test_an_empty_file_is_said_to_be(tmp_path):
-    (tmp_path / "x").touch()
+@pytest.mark.parametrize("text", ["", 'MyType = "Scheduler"\n*** SCHEDD CurrentTime=1\n'])
+def test_a_file_without_jobs_is_said_to_be(tmp_path, text):
+    (tmp_path / "x").write_text(text)
     assert "holds no records" in succeed("report", "jobs", "--from", tmp_path / "x").err
 
 

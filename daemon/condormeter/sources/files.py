@@ -67,7 +67,8 @@ class FileReader:
             return event_logs.read_event_log(file, self.log_options, _dag_of(file))
         if dagman_logs.SIGNATURE.search(head):
             return dagman_logs.read_dagman_log(file, self.log_options, _dag_of(file))
-        if _JOB_OR_SLOT.search(head):
+        # A schedd's own history lies beside those of its jobs, so `*history*` finds it. Its records are passed over.
+        if _JOB_OR_SLOT.search(head) or "\n*** SCHEDD " in head:
             return self._interpret(file, read_long_ads(file, has_banners="\n***" in head))
         if dag_files.SIGNATURE.search(head):
             return iter([dag_files.read_dag_file(file, _dag_of(file))])
