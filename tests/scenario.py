@@ -128,7 +128,7 @@ def play(pool):
 
     def staggered(index):
         # Two cores cannot start twenty jobs at once without delaying their clocks by seconds.
-        time.sleep(1.5 * index)
+        time.sleep(2 * index)
         return scripts[-1 - index]()
 
     with ThreadPoolExecutor(len(scripts) + 2) as threads:

@@ -153,10 +153,11 @@ def test_the_daemon_is_quiet_but_for_the_schedd_that_was_killed(played):
 def test_polls_history_files_and_the_event_log_agree(played, tmp_path):
     def runs(*arguments):
         rows = report("runs", "--schedd", AP1, "--owner", "alice", *arguments)
+        # DAG nodes log elsewhere, and a log cannot time an attempt that never executed.
         logged = (
             row
             for row in rows
-            if row["universe"] != "scheduler" and not row["dag_node"] and (row["wall_seconds"] or 0) > 2
+            if row["universe"] != "scheduler" and not row["dag_node"] and row["outcome"] != "not_started"
         )
         return sorted(logged, key=lambda row: (row["job_id"], row["start_time"]))
 
@@ -178,8 +179,9 @@ def test_polls_history_files_and_the_event_log_agree(played, tmp_path):
     succeed("import", *files, log, *options, "--state-dir", tmp_path)
     copy = scenario.copy_ledger(played.daemon.state_dir, tmp_path / "copy")
     succeed("import", log, *files, played.pool.directory / "perjob", *options, "--state-dir", copy)
-    assert pick(runs("--state-dir", copy), "job_id") == pick(polled, "job_id")
-    assert pick(runs("--state-dir", copy), "wall_seconds") == approx(pick(polled, "wall_seconds"), abs=3)
+    together = runs("--state-dir", copy)
+    assert pick(together, "job_id") == pick(polled, "job_id")
+    assert pick(together, "wall_seconds") == approx(pick(polled, "wall_seconds"), abs=3)
 
 
 @pytest.mark.parametrize("source", ["ledger", "dagman.out"])
