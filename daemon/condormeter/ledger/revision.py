@@ -28,24 +28,32 @@ class Revision(Generic[R]):
         self, evidence_id: int, old_rows: list[StoredRecord[R]], records: list[R], is_settled: Callable[[R], bool]
     ) -> bool:
         """Make `records` the job's rows. Returns whether one of them has ended and still awaits better evidence."""
-        is_waiting, places = False, pair(records, [row.record for row in old_rows])
-        for place in sorted(set(range(len(old_rows))).difference(places)) if old_rows else ():
+        is_waiting = False
+        continued = self._take_continued(evidence_id, old_rows, records) if old_rows else []
+        for place, record in enumerate(records):
+            has_ended = record.has_ended
+            new = StoredRecord(0, evidence_id, has_ended and is_settled(record), False, False, record)
+            if not continued or (old := continued[place]) is None:
+                self.added.append(new)
+            else:
+                new.id, new.is_published = old.id, old.is_published
+                new.is_ready = new.is_ready or old.is_published or (old.is_ready and old.record == record)
+                if new != old:
+                    self.removed.append(old)
+                    self.added.append(new)
+            is_waiting = is_waiting or (has_ended and not new.is_ready)
+        return is_waiting
+
+    def _take_continued(
+        self, evidence_id: int, old_rows: list[StoredRecord[R]], records: list[R]
+    ) -> list[StoredRecord[R] | None]:
+        """For each record, the row that it continues. The other rows go, or stay as superseded."""
+        places = pair(records, [row.record for row in old_rows])
+        for place in sorted(set(range(len(old_rows))).difference(places)):
             self.removed.append(unpaired := old_rows[place])
             if unpaired.is_published:
                 self.added.append(structs.replace(unpaired, evidence_id=evidence_id, superseded=True))
-        for record, index in zip(records, places, strict=True):
-            new = StoredRecord(0, evidence_id, record.has_ended and is_settled(record), False, False, record)
-            if index is not None:
-                old = old_rows[index]
-                new.id, new.is_published = old.id, old.is_published
-                new.is_ready = new.is_ready or old.is_published or (old.is_ready and old.record == record)
-            is_waiting = is_waiting or (record.has_ended and not new.is_ready)
-            if index is None:
-                self.added.append(new)
-            elif new != old:
-                self.removed.append(old)
-                self.added.append(new)
-        return is_waiting
+        return [None if place is None else old_rows[place] for place in places]
 
     def write(self) -> None:
         if not self.removed and not self.added:

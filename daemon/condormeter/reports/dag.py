@@ -94,7 +94,9 @@ class DagChoice(Struct):
 def dag_report(ledger: Ledger, selection: Selection, settings: Settings, choice: DagChoice) -> Report:
     policy = settings.policy
     records = DagRecords(ledger, choice.name, policy)
-    tries = [each for each in add_dag_events(records.jobs, records.events) if selection.admits(each)]
+    tries = add_dag_events(records.jobs, records.events)
+    if selection.names:
+        tries = list(filter(selection.admits, tries))
     everything = find_workflows(tries, records.files, apart=choice.apart)
     workflows = [
         each

@@ -65,31 +65,33 @@ class Node(Struct, eq=False):
 
     @property
     def failures(self) -> int:
-        # DAGMan removes a service or provisioner node when all else is done.
-        is_service = self.kind in (NodeKind.SERVICE, NodeKind.PROVISIONER)
-        ended = (each for each in self.tries if each.has_ended and not (is_service and each.status == Status.REMOVED))
-        return sum(not each.has_succeeded for each in ended)
+        return sum(map(self._is_failure, self.tries))
 
     @property
     def has_failed(self) -> bool:
         """Whether its last try failed. A try can have several jobs."""
-        last = [each for each in self.tries if each.cluster == self.tries[-1].cluster]
-        return bool(structs.replace(self, tries=last if self.tries[-1].cluster else last[-1:]).failures)
+        if len(self.tries) == 1 or not (cluster := self.tries[-1].cluster):
+            return self._is_failure(self.tries[-1])
+        return any(self._is_failure(each) for each in self.tries if each.cluster == cluster)
+
+    def _is_failure(self, node_try: NodeTry) -> bool:
+        if node_try.has_succeeded or not node_try.has_ended:
+            return False
+        # DAGMan removes a service or provisioner node when all else is done.
+        return node_try.status != Status.REMOVED or self.kind not in (NodeKind.SERVICE, NodeKind.PROVISIONER)
 
     @property
     def judged_runs(self) -> list[Run]:
         """Its runs as DAGMan sees them. After a POST script that succeeds, a job's exit code is no failure."""
+        if Outcome.FAILED not in [run.outcome for run in self.runs]:
+            return self.runs
         forgiven = {id(each.job_runs[-1]) for each in self.tries if each.has_succeeded and each.job_runs}
-        return (
-            [
-                structs.replace(run, outcome=Outcome.COMPLETED, cause=None)
-                if run.outcome == Outcome.FAILED and id(run) in forgiven
-                else run
-                for run in self.runs
-            ]
-            if any(run.outcome == Outcome.FAILED for run in self.runs)
-            else self.runs
-        )
+        return [
+            structs.replace(run, outcome=Outcome.COMPLETED, cause=None)
+            if run.outcome == Outcome.FAILED and id(run) in forgiven
+            else run
+            for run in self.runs
+        ]
 
     @property
     def retries(self) -> int:

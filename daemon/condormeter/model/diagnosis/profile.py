@@ -80,6 +80,11 @@ class Figures(Struct, gc=False):
     requested_cores: float = 0
     gpu_memory_bytes: int = 0
 
+    @classmethod
+    def total(cls, parts: Sequence["Figures"]) -> "Figures":
+        columns = list(zip(*map(structs.astuple, parts), strict=True))
+        return cls(*map(sum, columns[:_FIRST_PEAK]), *map(max, columns[_FIRST_PEAK:]))
+
     def __add__(self, other: "Figures") -> "Figures":
         own, others = structs.astuple(self), structs.astuple(other)
         sums = map(add, own[:_FIRST_PEAK], others[:_FIRST_PEAK])
@@ -150,7 +155,7 @@ class Profile(Struct):
     def of(cls, runs: Sequence[Run]) -> "Profile":
         """The runs are in order of time, and the last has the size that counts."""
         last = next((run for run in reversed(runs) if run.cores), Run())
-        profile = cls(last.cores or 0, last.gpus or 0)
+        profile, by_ending = cls(last.cores or 0, last.gpus or 0), defaultdict(list)
         for run in runs:
             ending, figures = ending_of(run), figures_of(run)
             if run.cores and run.cores != last.cores:
@@ -159,8 +164,9 @@ class Profile(Struct):
                 figures.requested_cores = 0
             if (run.gpus or 0) != profile.gpus:
                 figures.measured_gpu_seconds = figures.used_gpu_seconds = 0
-            profile.by_ending[ending] = profile.only(ending) + figures
+            by_ending[ending].append(figures)
             profile.examples[ending] = run
+        profile.by_ending = {ending: Figures.total(parts) for ending, parts in by_ending.items()}
         return profile
 
     @property

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from itertools import groupby
+from itertools import groupby, pairwise
 from operator import attrgetter
 
 from msgspec import Struct
@@ -22,10 +22,14 @@ _OUTCOMES = {
     EventKind.ABORT: Outcome.REMOVED,
 }
 _ENDS_A_RUN = frozenset({*_OUTCOMES, EventKind.REQUEUE, EventKind.TERMINATE})
+_ENDS_THE_JOB = {EventKind.TERMINATE: Status.COMPLETED, EventKind.ABORT: Status.REMOVED}
+_LIFTS_A_HOLD = (EventKind.RELEASE, EventKind.EXECUTE)
+_TRANSFERS = frozenset(kind for kind in EventKind if kind.is_transfer)
 _SAME_CAUSE_SECONDS = 5
 """A hold or a removal is logged as an eviction first, and as itself within this time."""
 _MAX_UNLOGGED_SECONDS = 600
 """A run whose end was not logged lasts until the next begins, unless that could be wrong by more than this."""
+_FACTS_OF_THE_JOB = [fact for fact in EVENT_FACTS.values() if fact.scope is Scope.JOB]
 _time = attrgetter("time")
 
 Hold = tuple[int, int | None]
@@ -45,6 +49,8 @@ class LoggedJob(Struct):
 
 def merge_events(logs: list[JobLog]) -> list[Event]:
     """In order of time. Logs overlap, and events repeat."""
+    if len(logs) == 1 and all(one.time < other.time for one, other in pairwise(logs[0].events)):
+        return logs[0].events
     events = {event.identity: event for event in merged(event for log in logs for event in log.events)}
     # A dagman.out logs a requeue as a plain eviction.
     return [
@@ -56,13 +62,13 @@ def merge_events(logs: list[JobLog]) -> list[Event]:
 
 def runs_from_events(events: list[Event]) -> LoggedJob:
     reader = _EventReader()
-    transfers = [event for event in events if event.kind.is_transfer]
-    others = [event for event in events if not event.kind.is_transfer] if transfers else events
+    transfers = [event for event in events if event.kind in _TRANSFERS]
+    others = [event for event in events if event.kind not in _TRANSFERS] if transfers else events
     for _, group in groupby(others, _time):
         same_second = list(group)
         # Within one second, the job's state tells what must have come last.
         if reader.open_run is not None and len(same_second) > 1:
-            same_second.sort(key=lambda event: event.kind in (EventKind.RELEASE, EventKind.EXECUTE))
+            same_second.sort(key=lambda event: event.kind in _LIFTS_A_HOLD)
         elif len(same_second) > 1 and reader.job.status != Status.HELD:
             has_hold = any(event.kind is EventKind.HOLD for event in same_second)
             same_second.sort(key=lambda event: has_hold and event.kind is EventKind.RELEASE)
@@ -107,28 +113,27 @@ class _EventReader:
         if kind is EventKind.STILL_RUNS and self.open_run is None:
             return
         job.last_time = event.time
-        if kind is EventKind.EXECUTE:
+        if kind in _ENDS_A_RUN:
+            self._end(event)
+        elif kind is EventKind.EXECUTE:
             self._begin(event)
         elif kind is EventKind.SUSPEND:
             self._suspend_time = self._suspend_time or event.time
         elif kind is EventKind.RESUME:
             self._resume(event.time)
-        elif kind in _ENDS_A_RUN:
-            self._end(event)
         elif kind is EventKind.RELEASE and self._previous and self._previous.kind is EventKind.SUBMIT:
             job.holds.append((self._previous.time, event.time))  # A job that is submitted on hold logs no hold.
         if job.status == Status.HELD and kind in (EventKind.RELEASE, EventKind.EXECUTE, EventKind.ABORT):
             job.holds[-1] = (job.holds[-1][0], event.time)
             job.status = Status.IDLE
-        if kind in (EventKind.RELEASE, EventKind.EXECUTE):
+        if kind in _LIFTS_A_HOLD:
             job.standing_hold, job.has_hold_ended_a_run = None, False
         if kind is EventKind.HOLD and job.status != Status.HELD:
             job.standing_hold = event
             job.holds.append((event.time, None))
             job.status = Status.HELD
-        elif kind in (EventKind.TERMINATE, EventKind.ABORT):
-            job.status = Status.COMPLETED if kind is EventKind.TERMINATE else Status.REMOVED
-            job.final = event
+        elif kind in _ENDS_THE_JOB:
+            job.status, job.final = _ENDS_THE_JOB[kind], event
         self._previous = event
 
     def finish(self) -> LoggedJob:
@@ -211,6 +216,5 @@ def _read_figures(run: Run, event: Event) -> None:
             run.cpu_seconds, run.system_cpu_seconds = cpu_seconds, event.system_cpu_seconds
     run.cores, run.gpus = run.cores or event.cores, run.gpus or event.gpus
     run.input_bytes, run.output_bytes = to_bytes(event.input_bytes, 1), to_bytes(event.output_bytes, 1)
-    for fact in EVENT_FACTS.values():
-        if fact.scope is Scope.JOB or run.outcome != Outcome.NOT_STARTED:
-            setattr(run, fact.name, fact.read(event))
+    for fact in _FACTS_OF_THE_JOB if run.outcome == Outcome.NOT_STARTED else EVENT_FACTS.values():
+        setattr(run, fact.name, fact.read(event))

@@ -29,8 +29,6 @@ def account_and_result(record: Run | Job) -> tuple[str | None, ...]:
 
 def pair(records: list[R], old_records: list[R]) -> list[int | None]:
     """For each record, the index of the old one that it continues."""
-    if not old_records:
-        return [None] * len(records)
     unchanged = {structs.astuple(old): index for index, old in enumerate(old_records)}
     pairs = [unchanged.pop(structs.astuple(record), None) for record in records]
     free = sorted(unchanged.values(), key=lambda index: old_records[index].end_time)

@@ -17,7 +17,7 @@ def add_waits(job: Job, runs: list[Run], ads: list[Observation], logged: LoggedJ
         holds_now = hold_counts.get(run.start_time, holds_before)
         if since_time is not None:
             run.wait_seconds = float(max(0, run.start_time - since_time))
-            held_seconds = _held_seconds(holds, since_time, run.start_time)
+            held_seconds = _held_seconds(holds, since_time, run.start_time) if holds else 0.0
             if held_seconds or (logged and run.start_time <= logged.last_time + CLOCK_SLACK_SECONDS):
                 run.held_seconds = held_seconds
             elif run.start_time in hold_counts:

@@ -11,7 +11,7 @@ from condormeter.settings.ad_options import AdOptions
 from condormeter.sources.files.input_file import Assumption, LogOptions
 from condormeter.sources.files.reader import FileReader, Item, UnknownFileError
 
-_BATCH_ITEMS = 2500
+_LEAST_BATCH_ITEMS, _MOST_BATCH_ITEMS = 500, 2500
 _MAX_FILES_PEEKED = 200
 
 
@@ -45,6 +45,7 @@ def _unpack(records: bytes, others: list[Item | EndOfFile], done_bytes: int) -> 
 
 def read_batches(inputs: tuple[Input, ...], ad_options: AdOptions, log_options: LogOptions) -> Iterator[Batch]:
     reader, batch, earlier_bytes = FileReader(ad_options, log_options), Batch(), 0
+    most_items = _LEAST_BATCH_ITEMS  # The first batches are small, so that the ledger's work starts early.
     for each in inputs[:_MAX_FILES_PEEKED]:
         with suppress(OSError):
             reader.learn_schedds(each.path)
@@ -58,9 +59,9 @@ def read_batches(inputs: tuple[Input, ...], ad_options: AdOptions, log_options: 
             for item in reader.read(each.path, each.name, advance):
                 is_empty = False
                 batch.items.append(item)
-                if len(batch.items) >= _BATCH_ITEMS:
+                if len(batch.items) >= most_items:
                     yield batch
-                    batch = Batch([], batch.done_bytes)
+                    batch, most_items = Batch([], batch.done_bytes), min(_MOST_BATCH_ITEMS, most_items * 3 // 2)
         except UnknownFileError as error:
             if each.is_named:
                 batch.items.append(EndOfFile(str(error)))
@@ -72,4 +73,7 @@ def read_batches(inputs: tuple[Input, ...], ad_options: AdOptions, log_options: 
             batch.items.append(EndOfFile())
         advance(each.size_bytes)
         earlier_bytes += each.size_bytes
+        if len(batch.items) >= _LEAST_BATCH_ITEMS:  # They need not wait for the next file, which may be a long DAG's.
+            yield batch
+            batch = Batch([], batch.done_bytes)
     yield batch

@@ -38,6 +38,11 @@ _TRANSFER_KINDS = {
     6: EventKind.OUTPUT_ENDS,
 }
 """By the event's Type: queued, started and finished, for input and then for output."""
+_FINAL_CODES = (EventCode.TERMINATED, EventCode.ABORTED)
+_EXECUTE_CODES = (EventCode.EXECUTE, EventCode.NODE_EXECUTE)
+_FIELDS_BY_TABLE_NAME = {"cpus": "cores", "gpus": "gpus", "cpususage": "used_cores"} | {
+    fact.field: fact.field for fact in EVENT_FACTS.values()
+}
 _CODES = re.compile(r"\bCode (\d{1,9}) Subcode (-?\d{1,9})")
 _USAGE = re.compile(r"Usr (\d+) (\d+):(\d+):(\d+), Sys (\d+) (\d+):(\d+):(\d+)")
 _ADDRESS = re.compile(r"<(?:.*[?&]alias=([^&>]+)|\[([^\]]+)\]|([^:>]+))")
@@ -81,14 +86,14 @@ class _EventSorter:
             return self._dag_event(logged)
         if not is_job:
             return None
-        is_final = code in (EventCode.TERMINATED, EventCode.ABORTED)
+        is_final = code in _FINAL_CODES
         if job_id in self._clashes:
             self._clashes[job_id] += (code is EventCode.SUBMIT) - is_final
             if not self._clashes[job_id]:
                 del self._clashes[job_id]
         elif code is EventCode.SUBMIT:
             return self._submit(logged)
-        elif code in (EventCode.EXECUTE, EventCode.NODE_EXECUTE):
+        elif code in _EXECUTE_CODES:
             self._execute(logged)
         elif code is EventCode.NODE_TERMINATED:
             self._ended_cores[job_id] = self._ended_cores.get(job_id, 0) + logged.table.get("cpus", 0)
@@ -167,7 +172,7 @@ def _node_name(logged: LoggedEvent) -> str | None:
 
 
 def _end_event(logged: LoggedEvent) -> Event:
-    event, get, table = Event(logged.time, _KINDS[logged.code]), logged.values.get, logged.table
+    event, get = Event(logged.time, _KINDS[logged.code]), logged.values.get
     if event.kind not in (EventKind.TERMINATE, EventKind.EVICT):
         if event.kind is not EventKind.RELEASE:
             event.reason = reason_text(get("HoldReason") or get("Reason") or get("Message"))
@@ -187,18 +192,18 @@ def _end_event(logged: LoggedEvent) -> Event:
         else:
             event.exit_signal = _code(get("TerminatedBySignal")) or 0
     if usage := _USAGE.match(str(get("RunRemoteUsage"))):
-        parts = list(map(int, usage.groups()))
-        user_seconds, system_seconds = (
-            amount(((days * 24 + hours) * 60 + minutes) * 60 + seconds)
-            for days, hours, minutes, seconds in (parts[:4], parts[4:])
-        )
+        user_seconds, system_seconds = _seconds(*usage.group(1, 2, 3, 4)), _seconds(*usage.group(5, 6, 7, 8))
         if user_seconds is not None and system_seconds is not None:
             event.user_cpu_seconds, event.system_cpu_seconds = user_seconds, system_seconds
-    event.cores, event.gpus, event.used_cores = (amount(table.get(name)) for name in ("cpus", "gpus", "cpususage"))
     event.input_bytes, event.output_bytes = size_bytes(get("ReceivedBytes")), size_bytes(get("SentBytes"))
-    for fact in EVENT_FACTS.values():
-        setattr(event, fact.field, amount(table.get(fact.field)))
+    for name, value in logged.table.items():
+        if field := _FIELDS_BY_TABLE_NAME.get(name):
+            setattr(event, field, amount(value))
     return event
+
+
+def _seconds(days: str, hours: str, minutes: str, seconds: str) -> float | None:
+    return amount(((int(days) * 24 + int(hours)) * 60 + int(minutes)) * 60 + int(seconds))
 
 
 def _code(value: object) -> int | None:

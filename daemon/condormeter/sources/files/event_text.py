@@ -44,6 +44,7 @@ def read_text_events(file: InputFile, clock: LogClock) -> Iterator[LoggedEvent |
             # Without its id and date, an event is often word for word an earlier one.
             texts = list({event.notes: None for event in parsed})
             bodies = dict(zip(texts, _parse(texts, Path(scratch, "events")), strict=True))
+            tables = {text: _read_table(text) for text in texts}
             for event in chunk:
                 if isinstance(event, Fault):
                     yield event
@@ -53,7 +54,7 @@ def read_text_events(file: InputFile, clock: LogClock) -> Iterator[LoggedEvent |
                 elif (values := bodies[event.notes]) is None:
                     yield Fault(file.name, event.line, "HTCondor's parser refuses this event; it was left out")
                 else:
-                    event.values, event.table = values, _read_table(event.notes)
+                    event.values, event.table = values, tables[event.notes]
                     yield event
 
 

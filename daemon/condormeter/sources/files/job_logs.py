@@ -8,6 +8,7 @@ from condormeter.sources.files.input_file import Assumption, LogOptions
 
 _MAX_JOBS_IN_MEMORY = 50_000
 _ON_A_SLOT = (EventKind.EXECUTE, EventKind.SUSPEND, EventKind.RESUME)
+_FINAL_KINDS = (EventKind.TERMINATE, EventKind.ABORT)
 
 JobId = tuple[int, int]
 
@@ -31,7 +32,7 @@ class JobLogs:
                 return None
             log = self.open[job_id] = JobLog(*job_id, [], schedd=self.options.schedd, owner=self.options.owner)
         log.events.append(event)
-        if event.kind in (EventKind.TERMINATE, EventKind.ABORT):
+        if event.kind in _FINAL_KINDS:
             self._done.append(self.open.pop(job_id))
             self._ended[job_id] = None
             if len(self._ended) > _MAX_JOBS_IN_MEMORY:
