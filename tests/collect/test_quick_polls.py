@@ -1,5 +1,9 @@
 """The polls between two full passes, which ask a schedd only about starts and ends."""
 
+import threading
+from unittest import mock
+
+import htcondor2
 import pytest
 
 from dev.made_up import T0, epoch, finished, job, running
@@ -129,3 +133,67 @@ def test_an_attempt_that_fails_at_once_does_not_hide_the_run_that_starts_in_the_
         ("not_started", 0, 0),
         ("completed", 100, 90),
     ]
+
+
+def after_the_history(schedd, change):
+    """The change comes once: after the schedd has answered for its history, and before it answers for its queue."""
+    history, query, has_changed = schedd.history, schedd.query, threading.Event()
+
+    def history_then_change(*arguments):
+        ads = history(*arguments)
+        if not has_changed.is_set():
+            change()
+            has_changed.set()
+        return ads
+
+    def late_query(constraint, projection=(), opts=None):
+        assert opts or has_changed.wait(30)
+        return query(constraint, projection, opts)
+
+    schedd.history, schedd.query = history_then_change, late_query
+
+
+@pytest.mark.parametrize("age", [1160, 1500], ids=["quick poll", "full pass"])
+def test_a_job_that_leaves_the_queue_during_a_poll_is_recorded_from_its_history(schedd, poll, rows, age):
+    schedd.put(sampled(500, 1000, 3, TransferringOutput=True, EnteredCurrentStatus=T0 + 1110))
+    poll(1120)
+    after_the_history(schedd, lambda: schedd.retire(finished(age, 600, 3)))
+    poll(age)
+    assert pick(rows("runs"), "job_id", "outcome", "cpu_seconds") == [("3.0", "completed", 600)]
+
+
+def test_a_job_whose_pulse_is_older_than_its_history_record_does_not_run_on(schedd, poll, rows):
+    history, query, has_pulses = schedd.history, schedd.query, threading.Event()
+
+    def query_then_end(constraint, projection=(), opts=None):
+        ads = query(constraint, projection, opts)
+        if not opts and not has_pulses.is_set():
+            schedd.retire(finished(1500, 600, 3))
+            has_pulses.set()
+        return ads
+
+    schedd.query, schedd.history = query_then_end, lambda *arguments: has_pulses.wait(30) and history(*arguments)
+    poll(1500)
+    assert (len(rows("running")), pick(rows("runs"), "job_id", "outcome")) == (19, [("3.0", "completed")])
+
+
+def test_a_poll_reads_the_history_once_and_does_not_ask_a_silent_schedd_for_it(schedd, poll):
+    with mock.patch.object(schedd, "history", wraps=schedd.history) as history:
+        schedd.retire(finished(1150, 600, 3))
+        poll(1160)
+        assert history.call_count == 1
+        schedd.error = htcondor2.HTCondorException("no answer")
+        poll(1220)
+        history.reset_mock()
+        with mock.patch.object(schedd, "jobEpochHistory") as epochs:
+            poll(1280)
+        assert history.call_count + epochs.call_count == 0
+
+
+def test_a_full_pass_in_slices_takes_every_jobs_pulse_once(schedd, poll, rows):
+    schedd.put(*(sampled(500, 1000, 21, ProcId=proc, GlobalJobId=f"ap#21.{proc}#{T0}") for proc in range(9)))
+    poll(1160)
+    schedd.put(*(ad | {"RemoteUserCpu": 700.0, "StatsLifetimeStarter": 1400} for ad in list(schedd.queue.values())))
+    with mock.patch("condormeter.collect.tracker._SLICE_PULSES", 4):
+        assert poll(1500) == 29
+    assert pick(rows("running"), "cpu_seconds") == [700] * 29

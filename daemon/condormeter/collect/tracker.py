@@ -5,14 +5,16 @@ started or stopped, and a count of all shows whether they have missed one.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain, islice
 from math import ceil
 from time import monotonic
 
 from msgspec import Struct, structs
 
+from condormeter.collect.background import in_background
 from condormeter.ledger.recorder import Recorder
 from condormeter.ledger.running import RunningStore
 from condormeter.ledger.schedds import last_queue_time, set_queue_time
@@ -34,7 +36,7 @@ from condormeter.sources.pool.workers import Workers
 # Each slice costs the schedd a fork and a walk of its queue, and a worker about 150 MiB.
 _SLICE_ADS = 25_000
 _SLICE_FIRST_RUNS = 52_000
-_SLICE_PULSES = 35_000
+_SLICE_PULSES = 26_000
 _OVERLAP_SECONDS = 60
 _FULL_PASS_POLLS = 5
 _FULL_PASS_SECONDS = 300
@@ -67,8 +69,8 @@ class Scan(Struct):
     began: float
     count: queue.JobCount | None = None
     """Of the jobs on a slot, as the scan began. A full pass needs none."""
-    late_changes: int = 0
-    """Starts and ends that may have come after that count."""
+    change_times: list[int] = []
+    """Of the starts and ends that it has seen."""
     polls_left: int = 0
     """After this one, until the next full pass."""
     unconfirmed: set[int] = set()
@@ -83,8 +85,12 @@ class Scan(Struct):
     """
 
     def note_change(self, ad: Observation) -> None:
-        if self.count and max(ad.status_time or 0, ad.start_time or 0) >= self.count.time - CLOCK_SLACK_SECONDS:
-            self.late_changes += 1
+        self.change_times.append(max(ad.status_time or 0, ad.start_time or 0))
+
+    @property
+    def awaits_history(self) -> bool:
+        """Whether the queue has shown the end of a run that the histories may not have had yet."""
+        return bool(self.unconfirmed or self.deferred)
 
 
 class QueueTracker:
@@ -98,19 +104,28 @@ class QueueTracker:
         self._stopped_key, self._options_key = f"stopped_since:{name}", f"ad_options:{name}"
         self._full_pass_time = self._polls_until_full_pass = 0
 
-    def scan(self, schedd: ScheddAddress, options: AdOptions, watcher: QueueWatcher) -> Scan:
+    def scan(
+        self,
+        schedd: ScheddAddress,
+        options: AdOptions,
+        watcher: QueueWatcher,
+        meanwhile: Callable[[Scan], None] | None = None,
+    ) -> Scan:
+        """`meanwhile` is called while the schedd works on the first answer. It may call `take_ended`."""
         scan = Scan(schedd, options, watcher, monotonic())
         # If this poll fails halfway, only a full pass can tell what it has missed.
         polls_left, self._polls_until_full_pass = self._polls_until_full_pass, 0
-        if polls_left and not watcher.is_sampling:
-            (count,) = self.workers.call(queue.count_jobs, schedd, queue.ON_A_SLOT)
-            if (self.queue_time or 0) <= count.time < self._full_pass_time + _FULL_PASS_SECONDS:
-                scan.count, scan.schedd_time, scan.polls_left = count, count.time, polls_left - 1
+        with ThreadPoolExecutor(1) as thread:
+            fetched = in_background(self._due_pulses(scan, 0 if watcher.is_sampling else polls_left), thread)
+            if meanwhile:
+                meanwhile(scan)
+            batches = chain(list(islice(fetched, 1)), fetched)  # Only then is it known whether there is a count.
+            if scan.count is None:
+                self._pass_over_all(scan, batches)
+            else:
                 simply_running = RunState.RUNNING
                 scan.unconfirmed = {key for key, job in self.running.items() if job.state is not simply_running}
-                self._read_news(scan, queue.may_have_news(self._since_time() + _OVERLAP_SECONDS - CLOCK_SLACK_SECONDS))
-                return scan
-        self._pass_over_all(scan)
+                self._read_news(scan, batches)
         return scan
 
     def take_ended(self, scan: Scan, history: list[Observation]) -> list[Observation]:
@@ -133,10 +148,8 @@ class QueueTracker:
 
     def conclude(self, scan: Scan, *, knows_ended: bool) -> set[str]:
         """Record the runs that have ended or begun again. Returns the schedd names that their ads carry."""
-        if (count := scan.count) is not None and (
-            not knows_ended or abs(count.jobs - self._count_on_a_slot(scan)) > scan.late_changes
-        ):
-            self._pass_over_all(scan)
+        if scan.count is not None and not (knows_ended and self._agrees_with(scan.count, scan)):
+            self._pass_over_all(scan, self._all_pulses(scan))
         with self.ledger.transaction():
             evidence = self._take_last_seen(list(scan.unconfirmed)) + [ad for ad, _ in scan.deferred.values()]
             self.recorder.record(evidence)
@@ -162,16 +175,38 @@ class QueueTracker:
         """A job that stopped before then has been seen."""
         return self.ledger.get(self._stopped_key, int, 0)
 
-    def _count_on_a_slot(self, scan: Scan) -> int:
+    def _agrees_with(self, count: queue.JobCount, scan: Scan) -> bool:
         restarted = sum(not is_stopped for _, is_stopped in scan.deferred)
-        return len(self.running) - len(scan.unconfirmed) + restarted + len(self._uncounted)
+        on_a_slot = len(self.running) - len(scan.unconfirmed) + restarted + len(self._uncounted)
+        # These may have come after the count.
+        late_changes = sum(time >= count.time - CLOCK_SLACK_SECONDS for time in scan.change_times)
+        return abs(count.jobs - on_a_slot) <= late_changes
 
-    def _pass_over_all(self, scan: Scan) -> None:
+    def _due_pulses(self, scan: Scan, polls_left: int) -> Iterator[pulses.Pulses]:
+        """Of the jobs that may have news, after a count. Or of all, if a full pass is due."""
+        if polls_left:
+            (count,) = self.workers.call(queue.count_jobs, scan.schedd, queue.ON_A_SLOT)
+            if (self.queue_time or 0) <= count.time < self._full_pass_time + _FULL_PASS_SECONDS:
+                scan.count, scan.schedd_time, scan.polls_left = count, count.time, polls_left - 1
+                among = queue.may_have_news(self._since_time() + _OVERLAP_SECONDS - CLOCK_SLACK_SECONDS)
+                yield from self.workers.call(pulses.read_pulses, scan.schedd, among)
+                return
+        yield from self._all_pulses(scan)
+
+    def _all_pulses(self, scan: Scan) -> Iterator[pulses.Pulses]:
+        if self._knows_jobs(scan):
+            for each in queue.ranges_of(sorted(self.running), _SLICE_PULSES):
+                yield from self.workers.call(pulses.read_pulses, scan.schedd, f"{each} && {queue.ON_A_SLOT}")
+
+    def _knows_jobs(self, scan: Scan) -> bool:
+        """Other settings make other tags and fields of the same ads."""
+        return bool(self.running) and self.ledger.get(self._options_key, int, 0) == scan.options.checksum
+
+    def _pass_over_all(self, scan: Scan, batches: Iterable[pulses.Pulses]) -> None:
         scan.count, scan.unconfirmed, scan.polls_left = None, set(self.running), _FULL_PASS_POLLS - 1
         scan.watcher.on_full_pass()
-        # Other settings make other tags and fields of the same ads.
-        if self.running and self.ledger.get(self._options_key, int, 0) == scan.options.checksum:
-            self._read_news(scan, queue.ON_A_SLOT)
+        if self._knows_jobs(scan):
+            self._read_news(scan, batches)
         else:
             self._read_everything(scan)
 
@@ -186,18 +221,13 @@ class QueueTracker:
         reads += [(queue.read_jobs, f"{each} && {others}") for each in _slices(other_jobs.jobs, _SLICE_ADS)]
         self._side_by_side([partial(self._read, scan, *each) for each in reads])
 
-    def _read_news(self, scan: Scan, among: str) -> None:
-        """Take the pulses of some jobs. Then fetch whole ads where those do not tell enough, and of stopped jobs."""
+    def _read_news(self, scan: Scan, batches: Iterable[pulses.Pulses]) -> None:
+        """Take in the pulses. Then fetch whole ads where those do not tell enough, and of stopped jobs."""
         uncounted, wanted = self._uncounted, set[int]()
         if scan.count is None:
             self._uncounted = {}
-
-        def read_slice(constraint: str) -> None:
-            for batch in self.workers.call(pulses.read_pulses, scan.schedd, f"{constraint} && {among}"):
-                wanted.update(self._take_pulses(scan, batch, uncounted))
-
-        slices = _slices(len(self.running) or 1, _SLICE_PULSES) if scan.count is None else ["true"]
-        self._side_by_side([partial(read_slice, each) for each in slices])
+        for batch in batches:
+            wanted.update(self._take_pulses(scan, batch, uncounted))
         keys, stopped = sorted(wanted | scan.unconfirmed), queue.stopped_since(self._since_time())
         constraints = [
             queue.any_of(keys[first : first + _SLICE_ADS]) + ("" if first else f" || {stopped}")
@@ -209,7 +239,7 @@ class QueueTracker:
         """Returns the keys of the jobs whose whole ads are needed."""
         now = scan.schedd_time = max(scan.schedd_time or 0, batch.schedd_time)
         current, wanted, changed = [], [], {}
-        for key, fingerprint, pulse in zip(batch.keys, batch.fingerprints, batch.encoded, strict=True):
+        for key, fingerprint, pulse in batch.unpacked():
             if (job := self.running.get(key)) is None:
                 if uncounted.get(key) == fingerprint:
                     self._uncounted[key] = fingerprint

@@ -1,6 +1,7 @@
 """A pulse is the few attributes of a running job that change. It costs a schedd far less than the job's whole ad."""
 
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 from zlib import crc32
 
@@ -33,16 +34,16 @@ _decode_pulse: Callable[[bytes], Any] = msgspec.msgpack.Decoder(
     msgspec.defstruct("Pulse", _FIELDS, gc=False, array_like=True)
 ).decode
 _encode = msgspec.msgpack.Encoder().encode
+_unpack = msgspec.msgpack.Decoder(list[tuple[int, int, bytes]]).decode
 
 
 class Pulses(Struct):
-    """The lists are in step."""
-
-    keys: list[int]
-    fingerprints: list[int]
-    encoded: list[bytes]
-    """Only those with news are ever decoded."""
+    packed: bytes
     schedd_time: int
+
+    def unpacked(self) -> list[tuple[int, int, bytes]]:
+        """Each job's key, its fingerprint, and its pulse. Only pulses with news are ever decoded."""
+        return _unpack(self.packed)
 
 
 def fingerprint_of(values: Values) -> int:
@@ -52,17 +53,16 @@ def fingerprint_of(values: Values) -> int:
 
 def read_pulses(schedd: ScheddAddress, constraint: str) -> Iterator[Pulses]:
     """Runs in a worker process."""
-    ads, news = schedd.connect().query(constraint, _ATTRIBUTES), len(_NEWS_KEYS)
-    while ads:
-        pulses = list(map(_decode_ad, map(ad_as_json, ads[-_BATCH_PULSES:])))
-        del ads[-_BATCH_PULSES:]
-        rows = list(map(structs.astuple, pulses))
-        yield Pulses(
-            [job_key(pulse.ClusterId, pulse.ProcId) for pulse in pulses],
-            [crc32(_encode(row[:news])) for row in rows],
-            list(map(_encode, rows)),
-            pulses[-1].ServerTime,
-        )
+    answer = list(map(_decode_ad, map(ad_as_json, schedd.connect().query(constraint, _ATTRIBUTES))))
+    # A schedd answers in no order. In order of id, a batch changes few of the ledger's pages.
+    answer.sort(key=attrgetter("ClusterId", "ProcId"))
+    for first in range(0, len(answer), _BATCH_PULSES):
+        pulses = answer[first : first + _BATCH_PULSES]
+        entries = [
+            (job_key(pulse.ClusterId, pulse.ProcId), crc32(_encode(row[: len(_NEWS_KEYS)])), _encode(row))
+            for pulse, row in zip(pulses, map(structs.astuple, pulses), strict=True)
+        ]
+        yield Pulses(_encode(entries), pulses[-1].ServerTime)
 
 
 def take_figures(ad: Observation, encoded: bytes) -> bool:

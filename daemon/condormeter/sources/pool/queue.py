@@ -1,6 +1,8 @@
 """Queries of a schedd's queue. Each runs in a worker process and yields its results in pieces."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from math import ceil
 
 import classad2
 import htcondor2
@@ -86,6 +88,18 @@ def slice_of(index: int, count: int) -> str:
     return "true" if count == 1 else f"((ClusterId + ProcId) % {count} == {index})"
 
 
+def ranges_of(keys: Sequence[int], most: int) -> list[str]:
+    """Constraints that share out all jobs by ranges of ids, with at most so many of these sorted keys in each."""
+    if len(keys) <= most:
+        return ["true"]
+    step = ceil(len(keys) / ceil(len(keys) / most))
+    bounds = [
+        "(ClusterId > {0} || (ClusterId == {0} && ProcId >= {1}))".format(*split_job_key(key))
+        for key in keys[step::step]
+    ]
+    return [f"({lower} && !{upper})" for lower, upper in pairwise(["true", *bounds, "false"])]
+
+
 def any_of(keys: Sequence[int]) -> str:
     """A look-up in a nested ad costs the schedd the same for ten jobs as for ten thousand."""
     if not keys:
@@ -135,6 +149,8 @@ def read_jobs(schedd: ScheddAddress, options: AdOptions, constraint: str) -> Ite
 def read_first_runs(schedd: ScheddAddress, options: AdOptions, constraint: str) -> Iterator[AdBatch]:
     reader = AdReader(options)
     ads = schedd.connect().query(f"{constraint} && {FIRST_RUN}", reader.first_run_attributes)
+    # Jobs of one cluster change together, so they are best stored together. An id begins with its cluster.
+    ads.sort(key=lambda ad: str(ad.get("globaljobid")), reverse=True)
     yield from in_batches(ads, reader, Source.QUEUE, _IMPLIED_BY_FIRST_RUN)
 
 
