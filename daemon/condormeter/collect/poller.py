@@ -1,6 +1,6 @@
 """One poll of one schedd: its queue, its epoch history and its history."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -29,7 +29,7 @@ _LastAds = Callable[[list[Observation]], list[Observation]]
 class PollWatcher(QueueWatcher):
     """Hears what a poll finds, as soon as it is known. This one does nothing with it."""
 
-    def on_queue(self, running: Collection[RunningJob], waiting: list[WaitingJobs] | None, schedd_time: int) -> None:
+    def on_queue(self, running: Mapping[int, RunningJob], waiting: list[WaitingJobs] | None, schedd_time: int) -> None:
         """The whole queue is known. `waiting` is None if that query has failed."""
 
     def on_recorded(self) -> None:
@@ -97,7 +97,7 @@ class ScheddPoller:
             waiting = None
             with self._attempt(result):
                 waiting = counting.result()
-            watcher.on_queue(tracker.running.values(), waiting, tracker.queue_time or 0)
+            watcher.on_queue(tracker.running, waiting, tracker.queue_time or 0)
             if is_first:
                 reading_ahead = beside.submit(self._read_ahead, poll, scan)
                 with self._attempt(result):

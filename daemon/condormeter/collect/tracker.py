@@ -5,7 +5,7 @@ started or stopped, and a count of all shows whether they have missed one.
 """
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain, islice
@@ -56,8 +56,8 @@ class QueueWatcher:
     def review(self, job: RunningJob) -> None:
         """Called before the job is stored, so what it notes in the job is kept."""
 
-    def on_jobs(self, jobs: list[RunningJob], schedd_time: int) -> None:
-        pass
+    def on_jobs(self, jobs: Mapping[int, RunningJob], schedd_time: int) -> None:
+        """By their keys."""
 
 
 class Scan(Struct):
@@ -238,7 +238,7 @@ class QueueTracker:
     def _take_pulses(self, scan: Scan, batch: pulses.Pulses, uncounted: dict[int, int]) -> list[int]:
         """Returns the keys of the jobs whose whole ads are needed."""
         now = scan.schedd_time = max(scan.schedd_time or 0, batch.schedd_time)
-        current, wanted, changed = [], [], {}
+        current, wanted, changed = {}, [], {}
         for key, fingerprint, pulse in batch.unpacked():
             if (job := self.running.get(key)) is None:
                 if uncounted.get(key) == fingerprint:
@@ -246,8 +246,7 @@ class QueueTracker:
                 else:
                     wanted.append(key)
             elif job.fingerprint == fingerprint and (job.reread_time is None or job.reread_time > now):
-                current.append(job)
-                scan.unconfirmed.discard(key)
+                current[key] = job
             elif job.sample is not None and job.starter_seconds is not None:
                 changed[key] = fingerprint, pulse
             else:
@@ -258,13 +257,13 @@ class QueueTracker:
                 for key, ad in self._store.ads(list(changed)):
                     (fingerprint, pulse), job = changed[key], self.running[key]
                     if pulses.take_figures(ad, pulse):
-                        scan.unconfirmed.discard(key)
                         jobs.append(self._follow(scan, job, ad, fingerprint, job.suspended_before_seconds))
+                        current[key] = self.running[key]
                     else:
                         wanted.append(key)
                 self._store.save(jobs)
                 scan.ads_read += len(jobs)
-            current += [job for job, _ in jobs]
+        scan.unconfirmed.difference_update(current)
         scan.watcher.on_jobs(current, now)
         return wanted
 
@@ -300,7 +299,7 @@ class QueueTracker:
                         scan.deferred[key, False] = ad, fingerprint
                 self._store.save(jobs)
             if batch.schedd_time:
-                scan.watcher.on_jobs([job for job, _ in jobs], batch.schedd_time)
+                scan.watcher.on_jobs({job.key: job for job, _ in jobs}, batch.schedd_time)
 
     def _follow(
         self,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import chain
 from typing import Any
 from zlib import crc32
 
@@ -189,7 +190,7 @@ class Daemon:
         if not any(each.health.up for each in monitors) or not all(each.attempts for each in monitors):
             return
         with self.faults.guard("applying the alert rules"):
-            running = [job for monitor in monitors for job in monitor.poller.running]
+            running = list(chain.from_iterable(monitor.poller.running for monitor in monitors))
             with self.ledger.snapshot() as reader:
                 poll = alerts.evaluator.poll(WHOLE_LEDGER, int(time.time()), running, reader, self.settings.policy)
                 breaches = alerts.evaluator.breaches(poll)

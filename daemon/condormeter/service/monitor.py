@@ -3,7 +3,7 @@
 import sqlite3
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Mapping
 
 import structlog
 from msgspec import Struct, structs
@@ -126,26 +126,26 @@ class ScheddMonitor(PollWatcher):
     def review(self, job: RunningJob) -> None:
         self.services.alerts.evaluator.review(job)
 
-    def on_jobs(self, jobs: Iterable[RunningJob], schedd_time: int) -> None:
+    def on_jobs(self, jobs: Mapping[int, RunningJob], schedd_time: int) -> None:
         """Each job is sampled once, as early in the poll as its figures are known."""
         if self._sampling and self.services.influx:
             stopping, sampled = RunState.STOPPING, self._sampled_keys
-            new = {key: job for job in jobs if (key := job.key) not in sampled and job.state is not stopping}
+            new = {key: job for key, job in jobs.items() if key not in sampled and job.state is not stopping}
             sampled.update(new)
             self.services.influx.spooler.add_sample(self._sampling, list(new.values()), schedd_time)
 
     def on_recorded(self) -> None:
         self.services.wake_senders()
 
-    def on_queue(self, running: Collection[RunningJob], waiting: list[WaitingJobs] | None, schedd_time: int) -> None:
+    def on_queue(self, running: Mapping[int, RunningJob], waiting: list[WaitingJobs] | None, schedd_time: int) -> None:
         self.on_jobs(running, schedd_time)
         if waiting is None:
             return
         services, evaluator, time_ns = self.services, self.services.alerts.evaluator, time.time_ns()
-        accounts = queue_totals(running, waiting)
+        accounts = queue_totals(running.values(), waiting)
         self.idle_jobs = sum(totals.idle_jobs for totals in accounts.values())
         with self.ledger.snapshot() as reader:
-            poll = evaluator.poll(self.name, schedd_time, running, reader, services.recorder.policy)
+            poll = evaluator.poll(self.name, schedd_time, running.values(), reader, services.recorder.policy)
             poll.running_figures = self._running_figures
             breaches = evaluator.breaches(poll)
         for breach in breaches:
