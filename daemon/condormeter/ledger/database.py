@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from functools import cache
 from itertools import chain
 from pathlib import Path
+from types import NoneType
 from typing import Any, Self, TypeVar
 
 import msgspec
@@ -15,6 +16,7 @@ import msgspec
 from condormeter.errors import CondormeterError
 from condormeter.ledger.errors import FILE_NAME, explain_damage
 from condormeter.ledger.locks import locked, locked_if_free
+from condormeter.model.facts import Basis, Cause, Outcome, Status
 from condormeter.model.groups import at_depth
 
 IN_LIST = "IN (SELECT value FROM json_each(?))"
@@ -27,6 +29,12 @@ _STEPS_BETWEEN_CHECKS = 200_000
 _WRITERS_LOCK = "writers.lock"
 
 T = TypeVar("T")
+
+# For these types, sqlite3 would search for an adapter at every value, in vain. That takes a microsecond each time.
+sqlite3.register_adapter(NoneType, lambda _: None)
+sqlite3.register_adapter(bytes, bytearray)
+for _words in (Basis, Cause, Outcome, Status):
+    sqlite3.register_adapter(_words, str.__str__)
 
 
 def as_list(values: Iterable[object]) -> str:
