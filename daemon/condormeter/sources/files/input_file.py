@@ -70,18 +70,20 @@ class InputFile:
     def head(self) -> str:
         head = ""
         with suppress(BrokenFileError):
-            for _, block in self.blocks():
+            for block in self.blocks():
                 if len(head := head + block) > _HEAD_CHARACTERS:
                     break
         return head
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        for number, block in self.blocks():
-            yield from enumerate(io.StringIO(block), number)
-
-    def blocks(self) -> Iterator[tuple[int, str]]:
-        """Whole lines, with the number of the first. One beyond the limit comes in pieces, lest it fill memory."""
         number = 1
+        for block in self.blocks():
+            yield from enumerate(io.StringIO(block), number)
+            number += block.count("\n")
+
+    def blocks(self) -> Iterator[str]:
+        """Whole lines. One beyond the limit comes in pieces, lest it fill memory."""
+        unzipped_lines = 0
         with self.path.open("rb") as raw:
             unzipped = _Unzipped(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else None
             text = io.TextIOWrapper(unzipped or raw, encoding="utf-8-sig", errors="replace")
@@ -89,7 +91,7 @@ class InputFile:
                 if unzipped and unzipped.error:
                     block = block[: block.rfind("\n") + 1]
                 self.on_progress(raw.tell())
-                yield number, block
-                number += block.count("\n")
+                yield block
+                unzipped_lines += block.count("\n") if unzipped else 0
         if unzipped and unzipped.error:
-            raise BrokenFileError(number, f"the compressed data ends or breaks here ({unzipped.error})")
+            raise BrokenFileError(unzipped_lines + 1, f"the compressed data ends or breaks here ({unzipped.error})")

@@ -77,7 +77,7 @@ class LongAdReader:
         split = (_BANNER if has_banners else _BANNER_OR_BLANK).split
         # A record's text begins with the end of the line before it, and `number` is that line's.
         rest, number, last_text = "\n", 0, ""
-        for _, block in file.blocks():
+        for block in file.blocks():
             *parts, rest = split(rest + block)
             for text, ending in zip(parts[::2], parts[1::2], strict=True):
                 _check_length(text, number)
