@@ -147,15 +147,16 @@ def after_the_history(schedd, change):
         return ads
 
     def late_query(constraint, projection=(), opts=None):
-        assert opts or has_changed.wait(30)
+        assert has_changed.wait(30)
         return query(constraint, projection, opts)
 
     schedd.history, schedd.query = history_then_change, late_query
 
 
+@pytest.mark.parametrize("in_transfer", [True, False])
 @pytest.mark.parametrize("age", [1160, 1500], ids=["quick poll", "full pass"])
-def test_a_job_that_leaves_the_queue_during_a_poll_is_recorded_from_its_history(schedd, poll, rows, age):
-    schedd.put(sampled(500, 1000, 3, TransferringOutput=True, EnteredCurrentStatus=T0 + 1110))
+def test_a_job_that_leaves_the_queue_during_a_poll_is_recorded_from_its_history(schedd, poll, rows, age, in_transfer):
+    schedd.put(sampled(500, 1000, 3, TransferringOutput=in_transfer, EnteredCurrentStatus=T0 + 1110))
     poll(1120)
     after_the_history(schedd, lambda: schedd.retire(finished(age, 600, 3)))
     poll(age)
@@ -197,3 +198,15 @@ def test_a_full_pass_in_slices_takes_every_jobs_pulse_once(schedd, poll, rows):
     with mock.patch("condormeter.collect.tracker._SLICE_PULSES", 4):
         assert poll(1500) == 29
     assert pick(rows("running"), "cpu_seconds") == [700] * 29
+
+
+@pytest.mark.parametrize("query", ["history", "jobEpochHistory"])
+def test_a_history_that_does_not_answer_is_asked_once_and_the_poll_goes_on(schedd, poll, rows, query):
+    schedd.put(running(0, 30, start=T0 + 1155))
+    schedd.retire(finished(1150, 600, 3))
+    with mock.patch.object(schedd, query, side_effect=htcondor2.HTCondorException("no answer")) as silent:
+        poll(1160)
+    assert silent.call_count == 1
+    assert "30.0" in pick(rows("running"), "job_id")
+    poll(1220)
+    assert pick(rows("runs"), "job_id", "outcome", "cpu_seconds") == [("3.0", "completed", 600)]

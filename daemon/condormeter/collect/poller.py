@@ -53,7 +53,8 @@ class _Poll(Struct):
     pool: str | None
     result: PollResult
     beside: ThreadPoolExecutor
-    has_read_early: bool = False
+    unanswered: set[Source] = set()
+    """The histories whose query has failed. To ask again in this poll could cost another timeout."""
     counting: Future[list[WaitingJobs]] | None = None
 
 
@@ -84,7 +85,7 @@ class ScheddPoller:
             # A schedd that has just failed may be silent, and then each further query would wait out the timeout.
             scan = tracker.scan(self.schedd, options, watcher, partial(self._read_early, poll) if was_whole else None)
             counting = poll.counting or self._count_waiting(poll)
-            if not poll.has_read_early or scan.awaits_history:
+            if not was_whole or result.error or tracker.awaits_history(scan):
                 with self._attempt(result):
                     self._read_epochs(poll)
                 if not is_first:  # At the first poll the history can be long, so it comes last.
@@ -121,10 +122,10 @@ class ScheddPoller:
 
     def _read_early(self, poll: _Poll, scan: Scan) -> None:
         """Most ends since the last poll can be recorded while the schedd walks its queue."""
-        with suppress(QueryError):  # Then the histories are read again, after the queue.
+        with self._attempt(poll.result):
             self._read_epochs(poll)
             self._read_ended(poll, scan)
-            poll.has_read_early, poll.counting = True, self._count_waiting(poll)
+            poll.counting = self._count_waiting(poll)
 
     def _count_waiting(self, poll: _Poll) -> Future[list[WaitingJobs]]:
         return poll.beside.submit(list, self.workers.call(queue.count_waiting, self.schedd, poll.options))
@@ -159,6 +160,9 @@ class ScheddPoller:
 
     def _read_history(self, poll: _Poll, source: Source, take_last_ads: _LastAds) -> bool:
         """Returns whether the schedd keeps such a history."""
+        if source in poll.unanswered:
+            raise QueryError(f"no answer about its {HISTORY_KINDS[source]}")
+        poll.unanswered.add(source)
         key = self._cursor_key(source)
         cursor, slice_records = self.ledger.get(key, history.Cursor, ()), self.workers.settings.history_slice_records
         is_kept = False
@@ -182,4 +186,5 @@ class ScheddPoller:
                             cause=gap.cause,
                             cure=gap.cure,
                         )
+        poll.unanswered.remove(source)
         return is_kept

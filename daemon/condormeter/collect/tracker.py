@@ -87,11 +87,6 @@ class Scan(Struct):
     def note_change(self, ad: Observation) -> None:
         self.change_times.append(max(ad.status_time or 0, ad.start_time or 0))
 
-    @property
-    def awaits_history(self) -> bool:
-        """Whether the queue has shown the end of a run that the histories may not have had yet."""
-        return bool(self.unconfirmed or self.deferred)
-
 
 class QueueTracker:
     def __init__(self, name: str, recorder: Recorder, workers: Workers) -> None:
@@ -145,6 +140,10 @@ class QueueTracker:
                     deferred.append(scan.deferred.pop(place)[0])
         scan.unconfirmed.difference_update(keys)
         return self._take_last_seen(keys) + deferred
+
+    def awaits_history(self, scan: Scan) -> bool:
+        """Whether the queue has shown the end of a run that the histories may not have had yet."""
+        return bool(scan.unconfirmed or scan.deferred or (scan.count and not self._agrees_with(scan.count, scan)))
 
     def conclude(self, scan: Scan, *, knows_ended: bool) -> set[str]:
         """Record the runs that have ended or begun again. Returns the schedd names that their ads carry."""

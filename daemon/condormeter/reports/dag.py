@@ -213,7 +213,8 @@ def _type_rows(
     workflow: Workflow, by_type: dict[str, list[Node]], unsubmitted: Counter[str], scarcity: Scarcity
 ) -> list[Row]:
     rows: list[Row] = [
-        {"dag": workflow.dag, "job_type": name} | _describe(by_type.get(name, [])) for name in {*by_type, *unsubmitted}
+        {"dag": workflow.dag, "job_type": name} | _describe(by_type.get(name, []))
+        for name in sorted({*by_type, *unsubmitted})
     ]
     # A dagman.out gives no cores. A share of the remainder would mislead.
     is_whole = all(row["core_hours"] is not None or not row["wall_seconds"] for row in rows)
