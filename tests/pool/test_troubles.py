@@ -47,9 +47,16 @@ def troubled(both, request):
 
 
 def runs(troubled, batch):
-    """A busy startd now and then refuses a claim, for which HTCondor 23 gives no reason."""
+    """Without the activations that a busy startd now and then refuses."""
     found = troubled.query(f"SELECT * FROM condor_run WHERE batch = '{batch}' AND attempts > 0")
-    return [run for run in found if run["outcome"] != "not_started" or run["cause"] not in ("claim_refused", "unknown")]
+    return [run for run in found if not was_refused(run)]
+
+
+def was_refused(run):
+    """HTCondor 23 keeps no epoch record. If the job starts again before the next poll, only its shadow was seen."""
+    if run["basis"] == "observed":
+        return run["executing_seconds"] is None and run["cpu_seconds"] is None
+    return run["outcome"] == "not_started" and run["cause"] in ("claim_refused", "unknown")
 
 
 def test_transfer_time_agrees_with_the_plug_ins_clock(troubled):
