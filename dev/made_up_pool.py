@@ -151,7 +151,8 @@ class MadeUpPool:
     def _batches(self):
         chance, time, cluster = self.chance, self.first_time, 1000
         while (time := time + round(chance.expovariate(1 / HOUR))) < self.last_time:
-            if (time // DAY + 3) % 7 >= 5 and chance.random() < 0.5:  # A weekend
+            # Its first day counts as a Thursday, so that the same jobs come whenever it begins.
+            if ((time - self.first_time) // DAY + 3) % 7 >= 5 and chance.random() < 0.5:
                 continue
             owner, cluster, cores = chance.choice(sorted(OWNERS)), cluster + 2, chance.choice([1, 1, 1, 2, 4, 8])
             batch = Batch(
