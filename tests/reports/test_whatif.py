@@ -89,6 +89,18 @@ def test_owners_share_the_pool(tmp_path):
     ]
 
 
+def test_an_owner_keeps_a_slot_for_further_jobs_while_its_claim_is_young():
+    def run(proc, owner, submit_time):
+        kind, start_time = Kind(owner, "batch", None, 1, 0), 500 * proc
+        return RecordedRun(
+            ("ap", 1, proc), kind, start_time, start_time + 500, start_time - submit_time, 0, True, *[None] * 3
+        )
+
+    load = Workload.of([*(run(proc, "alice", 0) for proc in range(10)), run(10, "bob", 100)], 0)
+    # Her claims serve three jobs each: the third starts at 1,000 s, and a fourth would at 1,500 s, which is past 1,200.
+    assert Replay(load, [(1, 0, 0)] * 2, [Machines(1, 2, 0, 0)]).start_times[10] == 1500
+
+
 def test_a_dag_node_stays_behind_its_parents(tmp_path):
     def node(cluster, name, parents, submit_hours, start_hours):
         dag = {

@@ -1,8 +1,9 @@
 """Replay a workload on a set of machines.
 
-A run starts as soon as one machine has room for it, on the fullest such machine. When room frees up, the owner who
-holds the fewest cores gets it. Nothing is preempted, drained or reserved. So no run that waits fits anywhere, and
-after a run's end only its own machine need be looked at.
+A run starts as soon as one machine has room for it, on the fullest such machine. While a claim is young, its owner's
+next run of the same size takes it over. Other room that frees up goes to the owner who holds the fewest cores. Nothing
+is preempted, drained or reserved. So no run that waits fits anywhere, and after a run's end only its own machine need
+be looked at.
 """
 
 from array import array
@@ -16,6 +17,8 @@ from condormeter.model.planning.workload import NO_SLOT, Size, Workload
 RESOURCES = ("cores", "memory", "gpus")
 _PLENTY_MIB = 2**60
 _RECHECK_RUNS = 64
+_CLAIM_SECONDS = 1200
+"""HTCondor's default CLAIM_WORKLIFE. For this long, a schedd starts further jobs on a slot without the negotiator."""
 _ARRIVES, _ENDS_WITHOUT_SLOT = -1, -2
 
 
@@ -42,6 +45,8 @@ class Replay:
         self._held = [0] * (max(load.owners, default=0) + 1)
         self._queues: dict[int, dict[int, deque[int]]] = {}
         """By size and owner."""
+        self._claim_times: dict[int, float] = {}
+        """By run: when its slot was claimed, if that was for an earlier run."""
         self._lacking: dict[int, int] = {}
         self._events: list[tuple[float, int, int]] = []
         """A time, a run, and the machine on which it ends, or one of the two marks above."""
@@ -66,7 +71,8 @@ class Replay:
                     continue
                 if machine >= 0:
                     self._take(machine, run, -1)
-                    freed[machine] = True
+                    if not self._reuse_claim(run, machine, now):
+                        freed[machine] = True
                 for follower in load.followers.get(run, ()):
                     blockers[follower] -= 1
                     if not blockers[follower]:
@@ -117,14 +123,27 @@ class Replay:
                         best = rank
             if best is None:
                 return
-            size, owner = best[2:]
-            # The owner goes to the back, so that owners who hold alike take turns.
-            waiting = queues[size].pop(owner)
-            self._start(waiting.popleft(), machine, now)
-            if waiting:
-                queues[size][owner] = waiting
-            elif not queues[size]:
-                del queues[size]
+            self._start(self._next_waiting(*best[2:]), machine, now)
+
+    def _reuse_claim(self, ended: int, machine: int, now: float) -> bool:
+        claim_time = self._claim_times.pop(ended, self.start_times[ended])
+        size, owner = self.run_sizes[ended], self.load.owners[ended]
+        if now - claim_time >= _CLAIM_SECONDS or owner not in self._queues.get(size, ()):
+            return False
+        self._start(run := self._next_waiting(size, owner), machine, now)
+        self._claim_times[run] = claim_time
+        return True
+
+    def _next_waiting(self, size: int, owner: int) -> int:
+        by_owner = self._queues[size]
+        # The owner goes to the back, so that owners who hold alike take turns.
+        waiting = by_owner.pop(owner)
+        run = waiting.popleft()
+        if waiting:
+            by_owner[owner] = waiting
+        elif not by_owner:
+            del self._queues[size]
+        return run
 
     def _start(self, run: int, machine: int, now: float) -> None:
         self.start_times[run] = now
