@@ -76,6 +76,29 @@ def test_a_restart_between_two_polls_is_two_runs_without_epoch_history(schedd, p
     assert pick(rows("running"), "wall_seconds", "total_wall_seconds", "cpu_seconds") == [(30, 1140, None)]
 
 
+@pytest.mark.parametrize(
+    ("seconds", "next_run", "expected"),
+    [
+        (1, {"JobCurrentStartExecutingDate": T0 + 51}, ("not_started", "unknown", 0)),
+        (0, {"JobCurrentStartExecutingDate": T0 + 51}, ("not_started", "unknown", 0)),
+        (30, {}, ("not_started", "unknown", 0)),
+        (30, {"NumHolds": 1, "LastHoldReasonCode": 13}, ("not_started", "input_transfer", 0)),
+        # These two did execute, or may have, after the poll that saw them.
+        (30, {"JobCurrentStartExecutingDate": T0 + 5}, ("evicted", "preempted", None)),
+        (30, {"JobCurrentStartExecutingDate": T0 + 51}, ("evicted", "preempted", None)),
+    ],
+)
+def test_a_start_that_fails_between_two_polls_is_no_eviction(schedd, poll, rows, seconds, next_run, expected):
+    schedd.epoch_ads = None
+    starting = {"JobStatus": 2, "JobStartDate": T0, "NumJobStarts": 0}
+    schedd.put(job(1, JobCurrentStartDate=T0, NumShadowStarts=1, **starting))
+    poll(0)
+    earlier = {"RemoteWallClockTime": float(seconds), "LastVacateTime": T0 + seconds, "JobLastStartDate": T0}
+    schedd.put(job(1, JobCurrentStartDate=T0 + 50, NumShadowStarts=2, **starting, **earlier, **next_run))
+    poll(60)
+    assert pick(rows("runs"), "wall_seconds", "outcome", "cause", "cpu_seconds") == [(seconds, *expected)]
+
+
 def test_the_cursor_reads_each_record_once(schedd, poll, rows):
     schedd.retire(*(finished(9, 1, cluster) for cluster in range(1, 31)))
     assert [poll(60).ads_read, poll(120).ads_read] == [30, 0]

@@ -123,10 +123,13 @@ def _close(run: Run, attempt: Attempt, following: Attempt, missing: int) -> None
     if missing:
         return
     run.outcome = inferred_outcome(attempt.best, following.ads[0])
-    if run.outcome == Outcome.HELD and (hold := hold_between(attempt.best, following.ads[0])):
+    if run.outcome in (Outcome.HELD, Outcome.NOT_STARTED) and (hold := hold_between(attempt.best, following.ads[0])):
         hold.give_to(run)
     cpu_seconds = _difference(following.cpu_before_seconds, attempt.cpu_before_seconds)
-    if cpu_seconds and (run.outcome != Outcome.UNKNOWN or cpu_seconds > (run.cpu_seconds or 0)):
+    if run.outcome == Outcome.NOT_STARTED:
+        run.cpu_seconds = run.system_cpu_seconds = 0.0
+        run.measure_over(run.wall_seconds)
+    elif cpu_seconds and (run.outcome != Outcome.UNKNOWN or cpu_seconds > (run.cpu_seconds or 0)):
         run.cpu_seconds, run.system_cpu_seconds = cpu_seconds, None
         run.measure_over(run.wall_seconds)
 

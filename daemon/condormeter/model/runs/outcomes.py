@@ -8,6 +8,8 @@ _FIRST_VACATE_CODE = 1000  # Lower values of VacateReasonCode are hold codes,
 _FIRST_VACATE_SUBCODE = -1000  # unless the subcode is this or lower.
 _VACATED_BY_REMOVAL = 1023
 _EXIT_POLICY_HOLD_CODES = (3, 26)
+_REFUSAL_SECONDS = 1
+"""A startd that refuses a job does so at once, but that can be in the next second."""
 
 
 def exit_outcome(exit_code: int | None, exit_signal: int | None) -> Outcome:
@@ -115,12 +117,26 @@ def _was_requeued(epoch: Observation | None, later: Observation | None) -> bool:
 
 def inferred_outcome(last_seen: Observation, next_run: Observation) -> Outcome:
     """For a run that ended between two polls, from what it left behind in the next run's ad."""
-    if (next_run.holds or 0) > (last_seen.holds or 0):
-        return Outcome.HELD
     # Once the next run has ended too, a vacate time at its very start may be its own.
     latest_time = (next_run.start_time or 0) - (1 if next_run.source is Source.EPOCH or next_run.is_stopped else 0)
+    if _failed_to_start(last_seen, next_run, latest_time):
+        return Outcome.NOT_STARTED
+    if (next_run.holds or 0) > (last_seen.holds or 0):
+        return Outcome.HELD
     if (last_seen.start_time or 0) < (next_run.vacate_time or 0) <= latest_time:
         return Outcome.EVICTED
     if next_run.exit_code and next_run.status in ACTIVE_STATUSES and last_seen.exit_code is None:
         return Outcome.FAILED
     return Outcome.UNKNOWN
+
+
+def _failed_to_start(last_seen: Observation, next_run: Observation, latest_vacate_time: int) -> bool:
+    # A poll does not ask for NumJobStarts of a vanilla job's first run.
+    if not (never_executed(last_seen) or (last_seen.universe == Universe.VANILLA and last_seen.execute_time is None)):
+        return False
+    # The shadow reports an execution at once, and the date stays in the ad until the next one.
+    if never_executed(next_run) and next_run.execute_time == last_seen.execute_time:
+        return True
+    start_time, vacate_time = last_seen.start_time or 0, next_run.vacate_time or 0
+    is_at_once = start_time <= vacate_time <= min(start_time + _REFUSAL_SECONDS, latest_vacate_time)
+    return is_at_once and vacate_time != last_seen.vacate_time
