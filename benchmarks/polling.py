@@ -1,6 +1,7 @@
 """Running jobs on a real schedd."""
 
 from contextlib import ExitStack
+from itertools import count
 from statistics import fmean
 
 from benchmarks.bench import stepping
@@ -62,20 +63,26 @@ def idle(bench):
 
 def scale(bench):
     """One real schedd with 20,000 jobs, which the collector lists under many names."""
-    jobs, costs = 20_000, []
-    with bench.pool() as pool, ExitStack() as stack:
+    jobs, turns = 20_000, count(0, SAMPLE_EVERY_POLLS)
+    with bench.pool() as pool:
         pool.run("./load", AP1, "running", jobs, user="alice")
         address = pool.run("condor_status", "-schedd", "-af", "MyAddress").strip()
-        for first, schedds in ((1, 5), (5, 50)):
-            for number in range(first, schedds):
-                stack.enter_context(pool.advertised(f"alias{number}", address))
-            with stepping(bench.new_daemon(pool), pool) as poll:
-                cold = poll()
-                assert bench.count("condor_running") == pool_jobs(pool) * schedds
-                costs.append((cold, steady(poll, pool, jobs, first_turn=len(costs) * SAMPLE_EVERY_POLLS)))
+
+        def cycles(schedds):
+            with ExitStack() as aliases:
+                for number in range(1, schedds):
+                    aliases.enter_context(pool.advertised(f"alias{number}", address))
+                with stepping(bench.new_daemon(pool), pool) as poll:
+                    cold = poll()
+                    assert bench.count("condor_running") == pool_jobs(pool) * schedds
+                    return cold, steady(poll, pool, jobs, next(turns))
+
+        # The large pool takes minutes, in which the machine's speed drifts. So the small one runs on either side.
+        before, large, after = cycles(5), cycles(50), cycles(5)
     for index, name in enumerate(("Cold cycle", "Steady cycle")):
-        show(f"{name}, 100,000 jobs on 5 schedds", costs[0][index], costs[0][index])
-        show(f"{name}, 1,000,000 jobs on 50", costs[1][index], costs[0][index], "11; 2 GiB" + "; 60 s" * index)
+        small = combined([before[index], after[index]], fmean)
+        show(f"{name}, 100,000 jobs on 5 schedds", small, small)
+        show(f"{name}, 1,000,000 jobs on 50", large[index], small, "11; 2 GiB" + "; 60 s" * index)
 
 
 def pool_jobs(pool):
