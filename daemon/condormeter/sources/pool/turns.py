@@ -9,20 +9,25 @@ class Turns:
     def __init__(self, count: int) -> None:
         self._free = count
         self._urgent_waiters = 0
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        # A large pool has a hundred waiting threads. With a line for each kind, a free turn wakes only one.
+        self._urgent_line, self._ordinary_line = threading.Condition(self._lock), threading.Condition(self._lock)
 
     @property
     def is_urgently_wanted(self) -> bool:
         return self._urgent_waiters > self._free
 
     def take(self, *, is_urgent: bool) -> None:
-        with self._changed:
-            self._urgent_waiters += is_urgent
-            self._changed.wait_for(lambda: self._free > (0 if is_urgent else self._urgent_waiters))
-            self._urgent_waiters -= is_urgent
+        with self._lock:
+            if is_urgent:
+                self._urgent_waiters += 1
+                self._urgent_line.wait_for(lambda: self._free > 0)
+                self._urgent_waiters -= 1
+            else:
+                self._ordinary_line.wait_for(lambda: self._free > self._urgent_waiters)
             self._free -= 1
 
     def give_back(self) -> None:
-        with self._changed:
+        with self._lock:
             self._free += 1
-            self._changed.notify_all()
+            (self._ordinary_line if self._free > self._urgent_waiters else self._urgent_line).notify()
