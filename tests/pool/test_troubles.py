@@ -54,9 +54,9 @@ def runs(troubled, batch):
 
 def was_refused(run):
     """HTCondor 23 keeps no epoch record. If the job starts again before the next poll, only its shadow was seen."""
-    if run["basis"] == "observed":
-        return run["executing_seconds"] is None and run["cpu_seconds"] is None
-    return run["outcome"] == "not_started" and run["cause"] in ("claim_refused", "unknown")
+    if run["outcome"] == "not_started":
+        return run["cause"] in ("claim_refused", "unknown")
+    return run["basis"] == "observed" and run["executing_seconds"] is None and run["cpu_seconds"] is None
 
 
 def test_transfer_time_agrees_with_the_plug_ins_clock(troubled):
