@@ -10,9 +10,9 @@ from condormeter.ledger.opening import open_ledger
 from condormeter.ledger.schedds import set_queue_time
 from condormeter.settings.sections import Settings
 from dev.alert_watch import AlertWatch
-from dev.made_up import DAY, T0, finished, save
+from dev.made_up import DAY, T0, event, finished, save
 from dev.servers import Web
-from tests.helpers import cli, report, succeed
+from tests.helpers import cli, pick, report, succeed
 
 
 @pytest.mark.parametrize(
@@ -22,6 +22,17 @@ def test_a_report_is_that_of_the_command(site, demo_config, name):
     rows = site.ask(f"api/v1/reports/{name}?until=yesterday&group=physics&subgroups").json()
     assert rows
     assert rows == report(name, "--config", demo_config, "--until", "yesterday", "--group", "physics", "--subgroups")
+
+
+def test_what_a_log_does_not_say_of_unfinished_jobs_is_unknown(tmp_path):
+    (log := tmp_path / "job.log").write_text(event(0, T0) + event(1, T0 + 5) + event(0, T0 + 6, cluster=2))
+    with Web(tmp_path, "--from", log) as server:
+        rows, page = server.ask("api/v1/reports/now").json(), server.ask("").text
+    assert pick(rows, "resource", "held", "used", "waiting") == [
+        ("cores", None, None, None),
+        ("memory_bytes", None, None, None),
+    ]
+    assert (page.count("Unknown amount"), "None in use" in page) == (2, False)
 
 
 def test_a_job_is_that_of_the_command(site, demo_config):

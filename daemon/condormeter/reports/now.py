@@ -45,22 +45,30 @@ def now_report(ledger: Ledger, selection: Selection, settings: Settings) -> Repo
         # One reading of a job gives its use over the whole run, and no recent one.
         sums["recent_measured_cores"] = sums["running_cores"]
         sums["recent_used_cores"] = sums["running_cores"] * sums["measured_cpu_seconds"] / sums["measured_core_seconds"]  # type: ignore[assignment]
+    polled_time = max((last_queue_time(ledger, name) or 0 for name in pools_by_schedd(ledger)), default=0)
     pools, rows = latest_slots(ledger), []
     for resource, (name, held, measured, used) in _RESOURCES.items():
         row: Row = {"resource": resource, "name": name, "held": sums[held], "measured": sums[measured]}
         row["total"] = sum(getattr(each, f"total_{resource}") for _, _, each in pools) if pools else None
         row["used"] = sums[used] if sums[measured] or not sums[held] else None
         row |= {"used_share": ratio(sums[used], sums[measured]), "waiting": sums[f"waiting_{resource}"]}
+        if not polled_time and resource != "gpus":
+            # A job's log may not give its cores or memory before it ends. Zero would be a wrong figure.
+            if sums["running_jobs"] and not row["held"]:
+                row["held"] = row["used"] = None
+            if sums["idle_jobs"] and not row["waiting"]:
+                row["waiting"] = None
         for key in ("total", "held", "used", "waiting"):
             row[f"{key}_text"] = (
                 None if row[key] is None else size(row[key]) if name == "Memory" else f"{round(row[key], 1):,.10g}"
             )
         if name != "GPUs" or row["total"] or row["held"] or row["waiting"]:
             rows.append(row)
-    polled_time = max((last_queue_time(ledger, name) or 0 for name in pools_by_schedd(ledger)), default=0)
     queue = {key: sums[key] for key in _QUEUE_COLUMNS} | {"poll_time": polled_time or None}
     notes = [f"Last polled at {selection.local(polled_time)} ({selection.zone})."] * bool(polled_time)
     notes += ["Use is that of the jobs that have a figure: cores lately, GPUs over each run, and memory at its peak."]
+    if not polled_time and (sums["running_jobs"] or sums["idle_jobs"]):
+        notes.append("A job whose cores or memory the files do not give adds nothing to those sums.")
     notes += freshness_notes(ledger)
     notes += [
         f"Incomplete: {gap.schedd} had forgotten its {gap.kind} for {gap.span}." for gap in open_gaps(ledger)[-5:]
