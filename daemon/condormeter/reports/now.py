@@ -21,15 +21,16 @@ _COLUMNS = {
     "name": "",
     "total_text": "In the pool",
     "held_text": "Held",
+    "measured_text": "With a figure",
     "used_text": "Used",
-    "used_share": "Of that held",
+    "used_share": "Share used",
 }
 _COLUMNS |= {"waiting_text": "Waited for"}
 _KEYS = ("resource", "total", "held", "measured", "used", "used_share", "waiting")
 _QUEUE_COLUMNS = {f"{status}_jobs": status.capitalize() for status in ("running", "idle", "held", "suspended")}
 _QUEUE_COLUMNS |= {"unmaterialized_jobs": "Not materialized"}
 _RESOURCES = {
-    "cores": ("Cores", "running_cores", "recent_measured_cores", "recent_used_cores"),
+    "cores": ("Cores", "running_cores", "measured_cores", "used_cores"),
     "gpus": ("GPUs", "running_gpus", "measured_gpus", "used_gpus"),
     "memory_bytes": ("Memory", "running_memory_bytes", "measured_memory_bytes", "used_memory_bytes"),
 }
@@ -41,10 +42,8 @@ def now_report(ledger: Ledger, selection: Selection, settings: Settings) -> Repo
         if selection.admits_names({"schedd": schedd, "owner": owner, "group": group}):
             sums.update(structs.asdict(totals))
     sums["waiting_cores"] = sums["idle_cores"] + sums["unmaterialized_cores"]
-    if not sums["recent_measured_cores"] and sums["measured_core_seconds"]:
-        # One reading of a job gives its use over the whole run, and no recent one.
-        sums["recent_measured_cores"] = sums["running_cores"]
-        sums["recent_used_cores"] = sums["running_cores"] * sums["measured_cpu_seconds"] / sums["measured_core_seconds"]  # type: ignore[assignment]
+    sums["measured_cores"] = sums["recent_measured_cores"] + sums["once_read_cores"]
+    sums["used_cores"] = sums["recent_used_cores"] + sums["once_read_used_cores"]
     polled_time = max((last_queue_time(ledger, name) or 0 for name in pools_by_schedd(ledger)), default=0)
     pools, rows = latest_slots(ledger), []
     for resource, (name, held, measured, used) in _RESOURCES.items():
@@ -58,15 +57,20 @@ def now_report(ledger: Ledger, selection: Selection, settings: Settings) -> Repo
                 row["held"] = row["used"] = None
             if sums["idle_jobs"] and not row["waiting"]:
                 row["waiting"] = None
-        for key in ("total", "held", "used", "waiting"):
+        for key in ("total", "held", "measured", "used", "waiting"):
             row[f"{key}_text"] = (
                 None if row[key] is None else size(row[key]) if name == "Memory" else f"{round(row[key], 1):,.10g}"
             )
+        if not row["measured"] or row["measured_text"] == row["held_text"]:
+            row["measured_text"] = None  # It is shown only where the share is not that of all that is held.
         if name != "GPUs" or row["total"] or row["held"] or row["waiting"]:
             rows.append(row)
     queue = {key: sums[key] for key in _QUEUE_COLUMNS} | {"poll_time": polled_time or None}
     notes = [f"Last polled at {selection.local(polled_time)} ({selection.zone})."] * bool(polled_time)
-    notes += ["Use is that of the jobs that have a figure: cores lately, GPUs over each run, and memory at its peak."]
+    notes += [
+        "Use is that of the jobs that have a figure: cores between their last two figures, or else over the run; "
+        "GPUs over the run; and memory at its peak."
+    ]
     if not polled_time and (sums["running_jobs"] or sums["idle_jobs"]):
         notes.append("A job whose cores or memory the files do not give adds nothing to those sums.")
     notes += freshness_notes(ledger)

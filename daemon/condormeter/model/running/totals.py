@@ -60,6 +60,9 @@ class QueueTotals(Struct):
     waiting_memory_bytes: Annotated[float, Fact("bytes", "Asked for by idle and unmaterialized jobs")] = 0
     measured_cpu_seconds: float = 0
     measured_core_seconds: float = 0
+    once_read_cores: float = 0
+    """Of jobs with one CPU figure, which gives their use over the whole run and no recent one."""
+    once_read_used_cores: float = 0
     recent_used_cores: Annotated[float, Fact("cores", "Numerator of recent efficiency: cores kept busy")] = 0
     recent_measured_cores: Annotated[
         float, Fact("cores", "Its denominator: cores of jobs whose recent use is known")
@@ -100,6 +103,9 @@ def queue_totals(running: Iterable[RunningJob], waiting: Iterable[WaitingJobs]) 
             if job.previous_sample is not None and (used := job.recent_used_cores) is not None:
                 totals.recent_used_cores += used
                 totals.recent_measured_cores += cores
+            else:
+                totals.once_read_cores += cores
+                totals.once_read_used_cores += sample.cpu_seconds / sample.active_seconds
     for alike in waiting:
         totals, status = accounts[alike.owner, alike.group], alike.status or "unmaterialized"
         for name, amount in ((f"{status}_jobs", alike.jobs), (f"{status}_cores", alike.cores)):
