@@ -62,7 +62,7 @@ def test_a_batch_that_fails_everywhere_blames_no_host(watch):
     watcher.record([ad for number in range(3) for ad in failed(30, number + 1, f"node{number}")])
     watcher.at(600, *going(5, 9, Owner="bob"))
     assert watcher.titles == ["FIRING failing"]
-    assert "90 jobs failed, and none completed" in watcher.last_text
+    assert "90 jobs failed, and none succeeded" in watcher.last_text
     assert "exit code 127" in watcher.last_text
 
 

@@ -132,3 +132,6 @@ def test_a_researcher_without_the_ledger_asks_the_pool(troubled):
         assert asked == recorded
         assert len(asked) >= 7
     assert report("efficiency", *address, "--by", "batch")[0]["batch"] == "idle-gpus"
+    causes = set(pick(report("failures", *address, "--by", "batch"), "batch", "cause"))
+    assert {("memory", "out_of_memory"), ("no-input", "input_transfer")} <= causes
+    assert "No finished job" not in succeed("report", "running", *address, "--owner", "alice").out

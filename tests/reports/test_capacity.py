@@ -68,6 +68,7 @@ def test_too_little_history_gives_no_forecast(year):
     arguments = *year, "--until", T0 + 30 * DAY
     assert "Too little history for a forecast" in succeed("report", "capacity", *arguments).out
     assert report("capacity", *arguments, "--section", "summary")[0]["full_time"] is None
+    assert "a period that begins earlier" in succeed("report", "capacity", *arguments, "--since", T0 + DAY).out
 
 
 def test_noise_gives_no_date(tmp_path):

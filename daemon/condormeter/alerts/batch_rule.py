@@ -42,7 +42,7 @@ class LossRule(Rule):
                 summary = (
                     f"In the last {duration(poll.settings.window_seconds)}, {counted(len(job_ids), 'job')} {self.fate}"
                 )
-                summary += f", beside {others:,} that completed or still run." if others else ", and none completed."
+                summary += f", beside {others:,} that succeeded or still run." if others else ", and none succeeded."
                 runs = [each for each in records if isinstance(each, RecentRun)]
                 yield Breach(
                     Subject.of_batch(owner, batch),

@@ -206,11 +206,12 @@ def failures(
     by: Annotated[
         list[str] | None, Option(metavar="KEYS", help="Any of cause (the default), owner, group, batch, host, schedd.")
     ] = None,
+    pools: Pools = None,
 ) -> None:
     """Runs that did not complete, and holds, by cause. Each has its cost, a typical message, and whose move it is."""
     from condormeter.reports.failures import failures_report
 
-    _show(flags, partial(failures_report, by=_keys(by, "cause"), order=flags.order))
+    _show(flags, partial(failures_report, by=_keys(by, "cause"), order=flags.order), with_history=True, pools=pools)
 
 
 @app.command(epilog="Example: condormeter report hosts --since 90d")

@@ -243,7 +243,8 @@ def _findings(summary: Row, selection: Selection) -> list[str]:
         summary["capacity_cores"],
     )
     if slope is None:
-        return [*findings, f"Too little history for a forecast: it takes {MIN_WEEKS} weeks."]
+        cure = " If there are older runs, choose a period that begins earlier." * bool(selection.since_time)
+        return [*findings, f"Too little history for a forecast: it takes {MIN_WEEKS} weeks.{cure}"]
     findings.append(f"Demand changes by {slope:+,.1f} ± {margin:,.1f} cores a week (95% confidence).")
     earliest, likeliest, latest = (
         selection.local(when, "%Y-%m-%d") if (when := summary[f"{name}full_time"]) else otherwise

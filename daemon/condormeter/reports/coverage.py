@@ -89,7 +89,7 @@ def _spelling_notes(ledger: Ledger, selection: Selection) -> list[str]:
     ][:5]
 
 
-def coverage_notes(ledger: Ledger, selection: Selection) -> list[str]:
+def coverage_notes(ledger: Ledger, selection: Selection, *, knows_finished_jobs: bool = True) -> list[str]:
     names = [name for name in pools_by_schedd(ledger) if selection.schedd in (None, name)]
     more = f" and {len(names) - _MAX_NAMED_SCHEDDS} more" if len(names) > _MAX_NAMED_SCHEDDS else ""
     period = f" From {selection.local(selection.since_time)}." if selection.since_time else ""
@@ -107,7 +107,7 @@ def coverage_notes(ledger: Ledger, selection: Selection) -> list[str]:
     notes += [
         f"No finished job on record has the {column} {name}. Names must match exactly."
         for column, name in selection.names.items()
-        if column != "host" and not has_jobs_of(ledger, column, name, selection.owner)
+        if knows_finished_jobs and column != "host" and not has_jobs_of(ledger, column, name, selection.owner)
     ]
     notes += _subgroup_notes(ledger, selection) + _spelling_notes(ledger, selection)
     if (pruned_time := pruned_until_time(ledger)) > selection.since_time:

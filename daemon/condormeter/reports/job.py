@@ -59,8 +59,7 @@ def _find(ledger: Ledger, selection: Selection, settings: Settings, name: JobNam
         raise NotFoundError(f"there is no record of that job; the id {name} belongs to {', '.join(others[:5])}")
     if not found:
         raise NotFoundError(
-            f"there is no record of job {name}. A job that has only waited, or was submitted on hold, "
-            "is in the queue alone, where `condor_q -better-analyze` explains it. "
+            f"there is no record of job {name}. The ledger lacks a job that has only waited, or was submitted on hold. "
             "With --pool, the queue and the history are searched; with --from, a job's own log. "
             "If it was routed, its copy has another id"
         )

@@ -13,7 +13,7 @@ from condormeter.model.facts import Job, Outcome, Run
 from condormeter.model.groups import at_depth
 from condormeter.model.running.jobs import EXECUTION_BEGINS
 from condormeter.model.running.snapshot import Snapshot, snapshot
-from condormeter.reports.coverage import stale_notes, with_coverage_notes
+from condormeter.reports.coverage import coverage_notes, stale_notes, with_coverage_notes
 from condormeter.reports.ordering import AS_IT_COMES, Order
 from condormeter.reports.report import Report, Row, Section
 from condormeter.reports.rows import keys_of, record_rows, site_values
@@ -145,7 +145,6 @@ def jobs_report(
     )
 
 
-@with_coverage_notes
 def running_report(
     ledger: Ledger,
     selection: Selection,
@@ -169,6 +168,7 @@ def running_report(
                 yield row | {"start_time": job.start_time, "poll_time": each.time} | site_values(job.tags, job.fields)
 
     notes = stale_notes(schedds_with_running_jobs(ledger))
+    notes += coverage_notes(ledger, selection, knows_finished_jobs=not is_one_reading)
     keys = keys_of(Snapshot, names)
     section = _section(ledger, selection, "running", order.apply(rows(), keys), keys, _RUNNING_COLUMNS, order)
     return Report("Running jobs", [section], notes=notes)
