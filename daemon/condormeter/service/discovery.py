@@ -69,7 +69,7 @@ class Discovery:
         if (monitor := self.monitors.get(schedd.name)) is None:
             if is_old and not polls_unlisted:
                 return False
-            monitor = self.monitors[schedd.name] = ScheddMonitor(self.services, schedd)
+            monitor = self.monitors[schedd.name] = ScheddMonitor(self.services, schedd, len(self.monitors))
             self.on_found(monitor)
         if (
             monitor.poller.schedd.pool != schedd.pool

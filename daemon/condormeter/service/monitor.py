@@ -66,7 +66,7 @@ class Services(Struct):
 
 
 class ScheddMonitor(PollWatcher):
-    def __init__(self, services: Services, schedd: ScheddAddress) -> None:
+    def __init__(self, services: Services, schedd: ScheddAddress, sample_offset_polls: int = 0) -> None:
         self.services, self.ledger, self.name = services, services.recorder.ledger, schedd.name
         self.poller = ScheddPoller(schedd, services.recorder, services.workers)
         self.origin = Origin(note_schedd(self.ledger, self.name, services.settings.pool_name or schedd.pool), self.name)
@@ -75,6 +75,8 @@ class ScheddMonitor(PollWatcher):
         self.idle_jobs: int | None = None
         self._skipped_polls = 0
         """During the present poll."""
+        self._sample_offset_polls = sample_offset_polls
+        """Schedds take turns to sample. If all of a large pool did so in one interval, their polls would overrun it."""
         self._sampling: Sampling | None = None
         self._sampled_keys: set[int] = set()
         self._running_figures: RunningFigures = {}
@@ -86,7 +88,8 @@ class ScheddMonitor(PollWatcher):
             if self._is_given_up:
                 return
             began, every = time.monotonic(), self.services.settings.sample_every_polls
-            self.is_sampling = is_due = bool(every) and self.poller.polls % every == 0
+            polls = self.poller.polls
+            self.is_sampling = is_due = bool(every) and (polls == 0 or (polls + self._sample_offset_polls) % every == 0)
             self._sampling = Sampling(self.origin.pool, self.name, int(time.time())) if is_due else None
             try:
                 result = self.poller.poll(options, self, self.origin.pool, is_last=is_last)
