@@ -158,10 +158,16 @@ class Pool:
         """What each start of a job recorded about itself."""
         return [json.loads(path.read_text()) for path in sorted(self.work.glob(f"{name}.[0-9]"))]
 
+    def _schedd_log(self, schedd):
+        return (self.directory / "log" / ("SchedLog" if schedd == AP1 else "Ap2Log")).read_text()
+
+    def shadow_starts(self, schedd, job_id):
+        return self._schedd_log(schedd).count(f"add_shadow_birthdate({job_id})")
+
     def shadow_times(self, clock):
         """When the shadow of that start was born and when it had gone, by the schedd's own log."""
         schedd, job_id, _ = clock["global_id"].split("#")
-        log = (self.directory / "log" / ("SchedLog" if schedd == AP1 else "Ap2Log")).read_text()
+        log = self._schedd_log(schedd)
         job = re.escape(job_id)
         started = re.findall(rf"starter \(pid (\d+)\) for job {job}\b|for job {job} on .*shadow pid = (\d+)", log)
         pids = "|".join(map("".join, started))
