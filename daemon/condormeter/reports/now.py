@@ -62,7 +62,7 @@ def now_report(ledger: Ledger, selection: Selection, settings: Settings) -> Repo
                 None if row[key] is None else size(row[key]) if name == "Memory" else f"{round(row[key], 1):,.10g}"
             )
         if not row["measured"] or row["measured_text"] == row["held_text"]:
-            row["measured_text"] = None  # It is shown only where the share is not that of all that is held.
+            row["measured_text"] = None  # The column is needed only while some jobs have a figure and others have none.
         if name != "GPUs" or row["total"] or row["held"] or row["waiting"]:
             rows.append(row)
     queue = {key: sums[key] for key in _QUEUE_COLUMNS} | {"poll_time": polled_time or None}

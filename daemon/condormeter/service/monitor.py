@@ -66,7 +66,7 @@ class Services(Struct):
 
 
 class ScheddMonitor(PollWatcher):
-    def __init__(self, services: Services, schedd: ScheddAddress, sample_offset_polls: int = 0) -> None:
+    def __init__(self, services: Services, schedd: ScheddAddress, sample_offset_polls: int) -> None:
         self.services, self.ledger, self.name = services, services.recorder.ledger, schedd.name
         self.poller = ScheddPoller(schedd, services.recorder, services.workers)
         self.origin = Origin(note_schedd(self.ledger, self.name, services.settings.pool_name or schedd.pool), self.name)

@@ -61,7 +61,7 @@ class QueueTotals(Struct):
     measured_cpu_seconds: float = 0
     measured_core_seconds: float = 0
     once_read_cores: float = 0
-    """Of jobs with one CPU figure, which gives their use over the whole run and no recent one."""
+    """Cores of jobs with only one CPU figure so far. Their use is known for the whole run, but not for lately."""
     once_read_used_cores: float = 0
     recent_used_cores: Annotated[float, Fact("cores", "Numerator of recent efficiency: cores kept busy")] = 0
     recent_measured_cores: Annotated[
