@@ -161,6 +161,10 @@ class Pool:
     def _schedd_log(self, schedd):
         return (self.directory / "log" / ("SchedLog" if schedd == AP1 else "Ap2Log")).read_text()
 
+    def logged_times(self, schedd, message):
+        dates = re.findall(rf"(?m)^(\d\d/\S+ \S+) .*(?:{message})", self._schedd_log(schedd))
+        return [datetime.strptime(f"{date}Z", "%m/%d/%y %H:%M:%S%z").timestamp() for date in dates]
+
     def shadow_starts(self, schedd, job_id):
         return self._schedd_log(schedd).count(f"add_shadow_birthdate({job_id})")
 
@@ -171,13 +175,12 @@ class Pool:
         job = re.escape(job_id)
         started = re.findall(rf"starter \(pid (\d+)\) for job {job}\b|for job {job} on .*shadow pid = (\d+)", log)
         pids = "|".join(map("".join, started))
-
-        def times(message):
-            dates = re.findall(rf"(?m)^(\S+ \S+) .*(?:{message})", log)
-            return [datetime.strptime(f"{date}Z", "%m/%d/%y %H:%M:%S%z").timestamp() for date in dates]
-
-        born = max(time for time in times(rf"add_shadow_birthdate\({job}\)") if time <= clock["start"])
-        ends = times(rf"for job {job} (?:exited|died)|pid (?:{pids})\b.* (?:exited|died)")
+        births = self.logged_times(schedd, rf"add_shadow_birthdate\({job}\)")
+        born = max(time for time in births if time <= clock["start"])
+        # A parallel job holds its nodes after its shadow has exited, until the schedd has freed the last.
+        ends = self.logged_times(schedd, rf"deallocMatchRec\({job}\)")[-1:] or self.logged_times(
+            schedd, rf"for job {job} (?:exited|died)|pid (?:{pids})\b.* (?:exited|died)"
+        )
         return born, min(time for time in ends if time >= int(clock["start"] + min(1, clock["wall"])))
 
     def attribute(self, job_id, expression, schedd=AP1):

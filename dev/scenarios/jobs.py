@@ -116,7 +116,6 @@ def play(pool):
         lambda: Job(pool, "local", "0.2:12", "universe = local").finish(),
         lambda: Job(pool, "routed", "0.1:10", "+WantRouting = true\nrequirements = false").finish(),
         lambda: Job(pool, "orphaned", "0.1:200,0.1:12").after(20).kill_shadow().finish(),
-        lambda: Job(pool, "parallel", "0.1:20", "universe = parallel\nmachine_count = 2\nrequest_cpus = 2").finish(),
         lambda: Job(pool, "noinput", "0:1", "should_transfer_files = yes\ntransfer_input_files = /no/such/file").until(
             "JobStatus == 5"
         ),
@@ -142,4 +141,6 @@ def play(pool):
         second, dag = threads.submit(on_second_schedd, pool), threads.submit(rescued_dag.play, pool)
         jobs = [*threads.map(staggered, range(len(scripts))), *second.result()]
         dag.result()
+    # As a parallel job ends, the schedd does nothing else until the startd answers. A slow answer would upset the rest.
+    jobs.append(Job(pool, "parallel", "0.1:20", "universe = parallel\nmachine_count = 2\nrequest_cpus = 2").finish())
     return {job.name: job for job in jobs}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from dev.pool import AP1, AP2
 from dev.scenarios import jobs as scenario
 from dev.scenarios import rescued_dag
 from tests.helpers import cli, copy_ledger, pick, report, succeed, unix
+from tests.pool.conftest import FAST_TIMERS
 
 OUTCOMES = {
     "efficient": ["completed"],
@@ -155,9 +157,10 @@ def test_no_live_sample_shows_an_earlier_runs_cpu(played):
 
 
 def test_live_efficiency_is_of_one_moment(played):
-    (clock,), samples = played.pool.clocks("efficient"), played.points("condor_running", "efficient")
-    assert samples[0]["cpu_efficiency"] is None
-    latest = samples[-1]
+    # The starter first reports after 2 s. Polls are as far apart, so not every job is seen before that.
+    young = [sample for sample in played.points("condor_running") if sample["wall_seconds"] < 2]
+    assert set(pick(young, "cpu_efficiency")) == {None}
+    (clock,), latest = played.pool.clocks("efficient"), played.points("condor_running", "efficient")[-1]
     sampled_seconds = latest["wall_seconds"] - latest["sample_age_seconds"]
     assert latest["cpu_efficiency"] == approx(clock["cpu"] / clock["wall"], abs=3 / sampled_seconds)
 
@@ -186,11 +189,13 @@ def test_sums_in_influxdb_equal_the_ledgers(played, influx):
 
 
 def test_the_daemon_is_quiet_but_for_the_schedd_that_was_killed(played):
+    # A schedd logs every query. If the other one stalled for about as long as the timeout, its fault is true too.
+    silence_seconds = max(later - earlier for earlier, later in pairwise(played.pool.logged_times(AP1, "")))
+    faulty = [AP2, AP1] if silence_seconds >= FAST_TIMERS["condor_timeout_seconds"] - 2 else [AP2]
     assert {(entry["event"], entry.get("subject")) for entry in played.daemon.log()} <= {
         ("daemon.started", None),
         ("poll.skipped", None),  # Polls are 2 s apart here, so a busy machine skips some.
-        ("fault.began", f"schedd {AP2}"),
-        ("fault.ended", f"schedd {AP2}"),
+        *((event, f"schedd {schedd}") for event in ("fault.began", "fault.ended") for schedd in faulty),
     }
 
 
@@ -213,7 +218,7 @@ def test_polls_history_files_and_the_event_log_agree(played, tmp_path):
     )
     polled = runs("--state-dir", played.daemon.state_dir)
     unlogged = {played.points("condor_run", name)[0]["job_id"] for name in ("grid", "routed")}
-    orphan, slack_seconds = played.jobs["orphaned"].id, overhead_seconds(played, OUTCOMES)
+    orphan, slack_seconds = played.jobs["orphaned"].id, overhead_seconds(played, [*OUTCOMES, "parallel0"])
     for sources in ([log], [log, *files], [*files, log]):
         from_files = runs(*(word for path in sources for word in ("--from", path)), *options)
         mine, theirs = (
