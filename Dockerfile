@@ -14,6 +14,8 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends python3-venv \
     && rm -rf /var/lib/apt/lists/*
 COPY pyproject.toml README.md LICENSE /source/
+COPY config /source/config
+COPY deploy /source/deploy
 COPY daemon /source/daemon
 RUN python3 -m venv /opt/condormeter && /opt/condormeter/bin/pip install --no-cache-dir '/source[notify,parquet]'
 

@@ -1,18 +1,18 @@
-"""`make bench`, or `make bench ONLY="running dag"`. Prints the table of docs/performance.md."""
+"""`make bench`, or `make bench ONLY="running dag"`. Prints a table like those of docs/performance.md."""
 
 import sys
 import tempfile
 
-from benchmarks import alerts, ledger, polling, records, reports, web
+from benchmarks import alerts, ledger, metrics, polling, records, reports, web
 from benchmarks.bench import Bench
 from dev.pool import CACHE
 from dev.servers import Influx
 
 ALL = [polling.running, polling.idle, polling.scale, records.backfill, records.imports]
-ALL += [records.large_ledger, records.dag]
+ALL += [records.long_backfill, records.large_ledger, records.dag]
 ALL += [reports.small_reports, reports.large_reports, reports.columnar, ledger.many_runs, ledger.upgrade, ledger.beside]
-ALL += [reports.planning, alerts.quiet_month, web.pages, web.poll_beside_readers]
-by_name = {each.__name__: each for each in ALL}
+ALL += [reports.planning, alerts.quiet_month, web.pages, web.poll_beside_readers, metrics.scrape]
+by_name = {benchmark.__name__: benchmark for benchmark in ALL}
 if unknown := set(sys.argv[1:]) - by_name.keys():
     sys.exit(f"no benchmark {', '.join(unknown)}; choose from {', '.join(by_name)}")
 CACHE.mkdir(parents=True, exist_ok=True)

@@ -86,7 +86,9 @@ def stepping(daemon, pool):
 
 def write_history(path, count, first_cluster=1000):
     """Copies of a real record, by 200 owners, that end evenly over the last 30 days."""
-    record = next(each for each in recorded("25", "history").split("\n*** ") if 'JobBatchName = "efficient"' in each)
+    record = next(
+        record for record in recorded("25", "history").split("\n*** ") if 'JobBatchName = "efficient"' in record
+    )
     varied = {
         "GlobalJobId": f'"{AP1}#%(cluster)d.%(proc)d#%(start)d"',
         "ClusterId": "%(cluster)d",

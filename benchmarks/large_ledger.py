@@ -10,12 +10,10 @@ from pathlib import Path
 from msgspec import structs
 
 from condormeter.collect.importer import Importer
-from condormeter.ledger.dag_links import link_dags
+from condormeter.ledger.dags import link_dags
 from condormeter.ledger.evidence import EvidenceStore, StoredEvidence
 from condormeter.ledger.opening import open_ledger
-from condormeter.ledger.sums.definitions import SUM_TABLES
-from condormeter.ledger.sums.hosts import refresh_hosts
-from condormeter.ledger.sums.writing import add_to_sums
+from condormeter.ledger.rollups.refreshing import make_empty_rollups, refresh_rollups
 from condormeter.ledger.tables import JOBS, RUNS
 from condormeter.model.runs.evidence import Evidence, Observation, job_key
 from condormeter.settings.sections import Settings
@@ -66,11 +64,12 @@ def fill(state_dir, runs):
         originals = store.after(0, DAY_RUNS)
         for copy, shift_seconds in list(enumerate(shifts_seconds(runs)))[1:]:
             with ledger.transaction():
-                store.save(_copied_evidence(each, copy, shift_seconds) for each in originals)
+                store.save(_copied_evidence(original, copy, shift_seconds) for original in originals)
                 for table in (RUNS, JOBS):
                     _copy_rows(ledger, table, copy, shift_seconds)
                 link_dags(ledger, (row.record for row in JOBS.select(ledger, "id = ?", copy * DAY_RUNS + 1)))
-        refresh_hosts(ledger)
+        make_empty_rollups(ledger)
+        refresh_rollups(ledger)
 
 
 def _copied_evidence(stored, copy, shift_seconds):
@@ -92,7 +91,7 @@ def _copied_evidence(stored, copy, shift_seconds):
 def _copy_rows(ledger, table, copy, shift_seconds):
     owner = f"((substr(owner, 5) + {copy}) % {OWNERS})"
     values = {
-        name: f"{name} + {shift_seconds}" if name.endswith("_time") else f'"{name}"' for name in table.column_types
+        name: f"{name} + {shift_seconds}" if name.endswith("_time") else f'"{name}"' for name in table.column_names
     }
     values |= {
         "cluster": f"cluster + {copy * BATCHES}",
@@ -107,4 +106,3 @@ def _copy_rows(ledger, table, copy, shift_seconds):
         SELECT id + {offset}, evidence_id + {offset}, is_ready, superseded, recorded_time, {", ".join(values.values())}
         FROM {table.name} WHERE id <= {DAY_RUNS}"""
     )
-    add_to_sums(ledger, [each for each in SUM_TABLES if each.source == table.name], offset + 1, offset + DAY_RUNS)

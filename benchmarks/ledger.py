@@ -15,7 +15,7 @@ from condormeter.model.runs.evidence import Source
 from condormeter.model.runs.reconcile import Policy
 from condormeter.settings.ad_options import AdOptions
 from condormeter.sources.ads import AdReader
-from dev.daemon import COMMAND, environment, unpack_first_release
+from dev.daemon import COMMAND, environment, unpack_release
 from dev.made_up import T0, epoch, event, save
 from dev.pool import AP1
 from dev.stand_in import as_classad
@@ -52,7 +52,7 @@ def many_runs(bench):
 
 def upgrade(bench):
     """1.0.0 itself, from this repository's history, imports a million jobs."""
-    source = unpack_first_release(bench.directory / "1.0.0")
+    source = unpack_release(bench.directory / "1.0.0")
     history, state_dir = write_history(bench.directory / "history", 10**6), bench.directory / "upgraded"
     variables = environment(pool_name="test", state_dir=state_dir)
     first = run([sys.executable, "-m", "condormeter", "import", history], variables | {"PYTHONPATH": str(source)})

@@ -28,7 +28,7 @@ def measuring(pid, schedd=None):
         while not done.wait(0.05):
             with suppress(psutil.Error):
                 family = [root := psutil.Process(pid), *root.children(recursive=True)]
-                cost.peak_mib = max(cost.peak_mib, sum(each.memory_info().rss for each in family) / 2**20)
+                cost.peak_mib = max(cost.peak_mib, sum(member.memory_info().rss for member in family) / 2**20)
 
     def schedd_cpu_seconds():
         return sum(schedd.cpu_times()[:4]) if schedd else 0
@@ -58,9 +58,9 @@ def run(command, environment, schedd=None):
 
 def combined(costs, average=median):
     return Cost(
-        average(each.seconds for each in costs),
-        max(each.peak_mib for each in costs),
-        average(each.schedd_cpu_seconds for each in costs),
+        average(cost.seconds for cost in costs),
+        max(cost.peak_mib for cost in costs),
+        average(cost.schedd_cpu_seconds for cost in costs),
     )
 
 

@@ -42,12 +42,12 @@ def running(bench):
         )
         show("Bare query, 100,000 running jobs", bare, bare)
         show("Plain script: query, `Point`, InfluxDB", plain, bare)
-        show("Cold `run --once`", cold, bare, "2.5; 600 MiB")
+        show("Cold `run --once`", cold, bare, "3.0, and below the plain script")
         with stepping(bench.new_daemon(pool), pool) as poll:
             poll()
             intervals = [steady(poll, pool, JOBS, SAMPLE_EVERY_POLLS * repeat) for repeat in range(REPEATS)]
         assert bench.count("condor_running") > (REPEATS + 0.9) * JOBS
-        show("Steady poll", combined(intervals), bare, "0.8; 600 MiB; 0.6 of the schedd's CPU")
+        show("Steady poll", combined(intervals), bare, "0.8; 450 MiB; 0.6 of the schedd's CPU")
 
 
 def idle(bench):

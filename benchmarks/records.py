@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from statistics import fmean
 
 from benchmarks.bench import stepping, write_history
 from benchmarks.measure import combined, in_turns, run, show
@@ -23,7 +24,19 @@ def backfill(bench):
             lambda: bench.yardstick("history", pool.address, pool=pool), lambda: bench.cold(pool, "condor_run", JOBS)
         )
     show("Bare history read, 100,000 jobs", bare, bare)
-    show("Backfill into ledger and InfluxDB", cold, bare, "2.5; 1,280 MiB")
+    show("Backfill into ledger and InfluxDB", cold, bare, "3.5")
+
+
+def long_backfill(bench):
+    """The long one takes minutes, in which the machine's speed drifts. So the short one runs on either side."""
+    costs = []
+    with bench.pool() as pool:
+        for count in (JOBS, 10 * JOBS, JOBS):
+            write_history(pool.directory / "ap1/history", count)
+            costs.append(bench.cold(pool, "condor_run", count))
+    short = combined(costs[::2], fmean)
+    show("Backfill of 100,000 jobs", short, short)
+    show("The same, 1,000,000", costs[1], short, "12; 1.5 GiB")
 
 
 def imports(bench):

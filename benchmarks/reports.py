@@ -18,10 +18,20 @@ SUMS = [
     "report usage --by owner",
     "report usage --by group",
     "report usage --by month",
+    "report usage --by host",
+    "report usage --by batch",
+    "report usage --by project",
+    "report shares",
     "report efficiency",
     "report capacity",
     "report failures",
     "report hosts",
+    "report months",
+    "report usage --by batch --top 20",
+    "report efficiency --by batch --top 20",
+    "report failures --by batch --top 20",
+    "report sizes --owner user8",
+    "report savings --owner user8",
 ]
 
 
@@ -35,9 +45,9 @@ def compare(bench, command, sizes, target, options=lambda _: YEAR):
     words = {
         runs: [*COMMAND, *command.split(), *options(runs), "--state-dir", ledger_of(bench, runs)] for runs in sizes
     }
-    for each in words.values():
-        run(each, environment())  # So that both come from the page cache.
-    small, large = in_turns(*(partial(run, each, environment()) for each in words.values()))
+    for word in words.values():
+        run(word, environment())  # So that both come from the page cache.
+    small, large = in_turns(*(partial(run, word, environment()) for word in words.values()))
     show(f"`{command}`, {sizes[0]:,} runs", small, small)
     show(f"The same, {sizes[1]:,}", large, small, target)
 
@@ -53,17 +63,19 @@ def large_reports(bench):
     sizes = 10**5, 10**7
     compare(bench, "job", sizes, "1.5", lambda runs: [f"{runs // DAY_RUNS // 2 * BATCHES + 3}.7"])
     compare(bench, "report dag", sizes, "1.5", lambda runs: [f"flow{runs // DAY_RUNS // 2}"])
+    for command in ("report now", "report waiting", "report hosts"):
+        compare(bench, command, sizes, "1.5", lambda _: [])
     compare(bench, "report runs --owner user8 --top 50", sizes, "1.5")
     size_bytes = (ledger_of(bench, 10**7) / "ledger.sqlite3").stat().st_size
     print(f"| The ledger on disk, for each job | | | {size_bytes / 10**7:.0f} bytes | | |")
 
 
 def columnar(bench):
-    """The design that was not chosen: no kept sums, and DuckDB over Parquet. This is its query alone."""
+    """The design that was not chosen: no rollups, and DuckDB over Parquet. This is its query alone."""
     columns = "owner, start_time, end_time, wall_seconds, cores, cpu_seconds, measured_core_seconds, outcome"
     share = "(least(end_time, 1798761600) - greatest(start_time, 1767225600)) / (end_time - start_time)"
     sums = ", ".join(
-        f"sum({each} * {share})" for each in ("wall_seconds * cores", "cpu_seconds", "measured_core_seconds")
+        f"sum({measure} * {share})" for measure in ("wall_seconds * cores", "cpu_seconds", "measured_core_seconds")
     )
     costs = []
     for runs in (10**6, 10**7):

@@ -20,6 +20,7 @@ _COPY = RUNS // DAY_RUNS - 200
 """Of the day that the ledger repeats. It lies within the pages' default period."""
 PAGES = [
     *("", "efficiency", "running", "jobs", "runs", "failures", "hosts", "usage", "shares", "capacity", "alerts"),
+    *("waiting", "daemons", "sizes", "savings", "months"),
     *("owner?owner=user8", "group?group=group8", "host?host=node7", "search?q=batch3-77", "search?kind=dag"),
     *(
         f"batch?owner=user{_COPY % 200}&batch=batch0-{_COPY}",
@@ -39,8 +40,8 @@ def pages(bench):
     with Web(bench.directory / "web", "--state-dir", ledger_of(bench, RUNS)) as server:
         costs = dict(zip(PAGES, in_turns(*(partial(load, server, page) for page in PAGES)), strict=True))
         middle = combined(costs.values())
-        show(f"The median of {len(PAGES)} pages, 10,000,000 runs", middle, middle, "1 s")
-        for page in sorted(costs, key=lambda page: -costs[page].seconds)[:3]:
+        show(f"The median of {len(PAGES)} pages, 10,000,000 runs", middle, middle, "0.2 s")
+        for page in sorted(costs, key=lambda page: -costs[page].seconds)[:6]:
             show(f"`/{page}`", costs[page], middle, "1 s")
         with ThreadPoolExecutor(READERS) as threads:
             waits = list(threads.map(partial(load, server), PAGES * 3))

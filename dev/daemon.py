@@ -10,7 +10,8 @@ from pathlib import Path
 from dev.servers import free_port, wait_until
 
 COMMAND = [sys.executable, "-m", "condormeter"]
-FIRST_RELEASE = "23f1a99"
+RELEASES = ("23f1a99", "3d23caf")
+"""The commits of 1.0.0 and 1.1.0."""
 
 
 def environment(**settings):
@@ -20,10 +21,10 @@ def environment(**settings):
     return inherited | {"CONDOR_CONFIG": "ONLY_ENV"} | own
 
 
-def unpack_first_release(directory):
-    """Release 1.0.0, from this repository's history. Returns what PYTHONPATH must be to run it."""
+def unpack_release(directory, commit=RELEASES[0]):
+    """A release, by default 1.0.0, from this repository's history. Returns what PYTHONPATH must be to run it."""
     directory.mkdir()
-    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "daemon"], cwd=Path(__file__).parents[1])
+    archive = subprocess.check_output(["git", "archive", commit, "daemon"], cwd=Path(__file__).parents[1])
     subprocess.run(["tar", "-xC", directory], input=archive, check=True)
     return directory / "daemon"
 
@@ -68,10 +69,13 @@ class Daemon:
         assert done.returncode == 0, done.stderr
         return done
 
-    def report(self, *arguments):
-        done = self.command("report", *arguments, "--format", "json")
+    def succeed(self, *arguments):
+        done = self.command(*arguments)
         assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
+        return done.stdout
+
+    def report(self, *arguments):
+        return json.loads(self.succeed("report", *arguments, "--format", "json"))
 
     def log(self):
         text = self.log_path.read_text()

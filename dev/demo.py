@@ -10,7 +10,7 @@ from pathlib import Path
 from dev.daemon import COMMAND, Daemon
 from dev.demo_ledger import fill_ledger
 from dev.pool import AP1, Pool
-from dev.scenarios import rescued_dag
+from dev.scenarios import rescued_dag, sizing
 from dev.scenarios.jobs import Job
 from dev.servers import Influx, wait_until
 
@@ -28,14 +28,26 @@ def play(pool):
         list(threads.map(lambda script: script(), scripts))
 
 
+def resize(directory):
+    with Pool("25", sizing.POOL_CONFIG, daemon_ads=2) as pool, Daemon(directory, pool.address) as daemon:
+        batches = sizing.play(pool, daemon)
+        shown = (f"$ condormeter report {name}\n{daemon.succeed('report', name)}" for name in ("sizes", "savings"))
+        return (
+            f"\n{sizing.JOBS} jobs asked for {sizing.REQUEST_MIB} MiB each, and {len(sizing.LARGE_PROCS)} needed much. "
+            f"The batch took {batches.seconds_before:.0f} s.\n"
+            f"With the policy that condormeter learnt from it, it took {batches.seconds_after:.0f} s.\n\n"
+        ) + "\n".join(shown)
+
+
 def main():
     if os.geteuid() != 0:
         sys.exit("The demo's pool runs in a chroot, so it needs root: sudo make demo")
     print("Starting HTCondor and InfluxDB on loopback. The first time, this downloads HTCondor.", flush=True)
     with tempfile.TemporaryDirectory() as directory, Influx(f"{directory}/influx") as influx, Pool() as pool:
         influx.create("condormeter")
-        print("Running three jobs and a DAG, for about a minute.", flush=True)
-        with Daemon(directory, pool.address, influx.url, interval_seconds=2) as daemon:
+        print("Running three jobs and a DAG, and on a second pool one batch twice. It takes two minutes.", flush=True)
+        with Daemon(directory, pool.address, influx.url, interval_seconds=2) as daemon, ThreadPoolExecutor() as thread:
+            resized = thread.submit(resize, f"{directory}/sizing")
             play(pool)
             daemon.await_polls(AP1)
             wait_until(lambda: daemon.metric("backlog_points") == 0, "delivery")
@@ -46,6 +58,7 @@ def main():
             for run, clock in zip(runs, pool.clocks(name), strict=True):
                 figures = "{outcome:10} {cores:5} {wall_seconds:7} {cpu_seconds:6} {cpu_efficiency:11.0%}".format(**run)
                 print(f"{name:10} {figures} {clock['wall']:11.1f} {clock['cpu']:10.1f}")
+        print(resized.result())
         shutil.rmtree(STATE_DIR, ignore_errors=True)
         shutil.copytree(daemon.state_dir, STATE_DIR)
     print("\nAdding three months of a made-up pool beside them.", flush=True)

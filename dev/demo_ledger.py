@@ -5,17 +5,17 @@ import time
 from pathlib import Path
 
 from condormeter.collect.importer import Importer
-from condormeter.ledger.gauges import latest_slots, machines_by_pool, note_slots
+from condormeter.ledger.gauges import MACHINES, latest_slots, note_quotas, note_slots
 from condormeter.ledger.opening import open_ledger
-from condormeter.ledger.present import save_totals
+from condormeter.ledger.rollups.refreshing import refresh_rollups
 from condormeter.ledger.running import RunningStore
-from condormeter.ledger.schedds import set_queue_time
-from condormeter.ledger.shares import note_quotas
-from condormeter.ledger.sums.hosts import refresh_hosts
+from condormeter.ledger.schedds import QUEUE_TIME, QUEUE_TOTALS
+from condormeter.ledger.waiting import WAITING_JOBS
 from condormeter.model.facts import Status
-from condormeter.model.planning.shares import AccountShare, Share
-from condormeter.model.running.totals import WaitingJobs, queue_totals
-from condormeter.model.runs.evidence import Source
+from condormeter.model.planning.series import AccountShare, Share
+from condormeter.model.running.totals import queue_totals
+from condormeter.model.runs.evidence import Source, job_key
+from condormeter.model.waiting import IdRange, WaitingJobs, gathered
 from condormeter.settings.sections import Settings
 from condormeter.sources.files.input_file import LogOptions
 from dev.alert_watch import AlertWatch
@@ -40,6 +40,12 @@ memory_gib_hour = 0.001
 _WATCHED_SECONDS = 3 * HOUR
 
 
+def _waiting(batch, proc):
+    key = job_key(batch.cluster, proc)
+    ids = [IdRange(key, key, 1, batch.submit_time)]
+    return WaitingJobs(batch.owner, OWNERS[batch.owner], Status.IDLE, 1, batch.cores, batch=batch.name, ids=ids)
+
+
 def fill_ledger(state_dir, days):
     """Returns the settings' file."""
     now = int(time.time())
@@ -48,26 +54,31 @@ def fill_ledger(state_dir, days):
         ledger.sql.execute("PRAGMA synchronous = OFF")
         watch, first_time = AlertWatch(ledger, Settings(), SCHEDD), now - _WATCHED_SECONDS
         files = [
-            save(Path(directory, "history"), *(each.end_ad() for each in pool.attempts if each.end <= first_time)),
+            save(
+                Path(directory, "history"),
+                *(attempt.end_ad() for attempt in pool.attempts if attempt.end <= first_time),
+            ),
             save(Path(directory, "slots"), *pool.slot_ads()),
         ]
         Importer(ledger, Settings(pool_name="made-up"), LogOptions(), print).run(files, lambda *_: None)
-        ((_, _, capacity),) = (each for each in latest_slots(ledger) if each[0] == "made-up")
+        ((_, _, capacity),) = (slots for slots in latest_slots(ledger) if slots[0] == "made-up")
         shares = [AccountShare(group, None, Share(quota_cores=cores)) for group, cores in QUOTAS.items()]
         with ledger.transaction():
             for hour_time in range(pool.first_time, now + 1, HOUR):
-                note_slots(ledger, "made-up", hour_time, capacity, machines_by_pool(ledger)["made-up"])
-                note_quotas(ledger, "made-up", hour_time, shares)
+                note_slots(ledger, "made-up", hour_time, capacity, MACHINES.by_name(ledger)["made-up"])
+                note_quotas(ledger, "made-up", hour_time, shares, {})
         for poll_time in range(first_time, now + 1, 900):
-            watch.record(each.end_ad() for each in pool.attempts if poll_time - 900 < each.end <= poll_time)
-            queue = [each.queue_ad(poll_time) for each in pool.attempts if each.start <= poll_time < each.end]
+            watch.record(attempt.end_ad() for attempt in pool.attempts if poll_time - 900 < attempt.end <= poll_time)
+            queue = [
+                attempt.queue_ad(poll_time) for attempt in pool.attempts if attempt.start <= poll_time < attempt.end
+            ]
             watch.poll(poll_time, queue)
         with ledger.transaction():
             ads = [watch.reader.read(as_classad(ad), Source.QUEUE) for ad in queue]
             RunningStore(ledger, SCHEDD).save(list(zip(watch.running.values(), ads, strict=True)))
-            set_queue_time(ledger, SCHEDD, now)
-            idle = [WaitingJobs(each.owner, OWNERS[each.owner], Status.IDLE, 1, each.cores) for each, _ in pool.waiting]
-            save_totals(ledger, SCHEDD, queue_totals(watch.running.values(), idle))
-        refresh_hosts(ledger)
+            QUEUE_TIME.put(ledger, now, SCHEDD)
+            WAITING_JOBS.put(ledger, idle := gathered([_waiting(*job) for job in pool.waiting]), SCHEDD)
+            QUEUE_TOTALS.put(ledger, list(queue_totals(watch.running.values(), idle).items()), SCHEDD)
+        refresh_rollups(ledger)
     (config := Path(state_dir, "condormeter.toml")).write_text(f'state_dir = "{Path(state_dir).resolve()}"\n{CONFIG}')
     return config

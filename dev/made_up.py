@@ -21,11 +21,13 @@ def job(cluster=1, proc=0, schedd="ap", **attributes):
 
 def running(age, cluster=1, start=T0, **attributes):
     times = {"JobCurrentStartDate": start, "JobCurrentStartExecutingDate": start, "ShadowBday": start}
+    times["QDate"] = min(T0, start)
     return job(cluster, **{"JobStatus": 2, "ServerTime": start + age, "RemoteUserCpu": 0.0} | times | attributes)
 
 
 def finished(wall, cpu, cluster=1, start=T0, **attributes):
     usual = {
+        "QDate": min(T0, start),
         "JobStatus": 4,
         "LastJobStatus": 2,
         "JobCurrentStartDate": start,

@@ -126,9 +126,10 @@ class Attempt:
 
 def _requests(batch, proc):
     names = {"Owner": batch.owner, "AcctGroup": OWNERS[batch.owner], "JobBatchName": batch.name}
+    names["ProjectName"] = batch.name.partition("-")[0]
     if batch.is_dag:
         step = "prepare" if proc == 0 else "merge" if proc == batch.jobs - 1 else f"align_{proc}"
-        parents = "prepare" if proc < batch.jobs - 1 else ",".join(f"align_{each}" for each in range(1, proc))
+        parents = "prepare" if proc < batch.jobs - 1 else ",".join(f"align_{parent}" for parent in range(1, proc))
         names |= {"DAGNodeName": step, "DAGParentNodeNames": parents if proc else "", "DAGManJobId": batch.cluster - 1}
         names["DAGManNodesLog"] = f"/home/{batch.owner}/{batch.name}.dag.nodes.log"
     place = {"cluster": batch.cluster, "proc": proc, "schedd": SCHEDD, "QDate": batch.submit_time}
@@ -228,10 +229,10 @@ class MadeUpPool:
         batch, proc, _ = queue[0]
         parents = range(proc if proc == batch.jobs - 1 else min(1, proc)) if batch.is_dag else ()
         needs = batch.cores, batch.memory_mib, batch.gpus
-        roomy = [each for each in self.machines if all(map(int.__le__, needs, each.free))]
+        roomy = [machine for machine in self.machines if all(map(int.__le__, needs, machine.free))]
         if not roomy or any((batch.cluster, parent) not in done for parent in parents):
             return False
-        machine = self.chance.choice([each for each in roomy if not each.gpus] or roomy)
+        machine = self.chance.choice([host for host in roomy if not host.gpus] or roomy)
         self._take(machine, batch, 1)
         self.attempts.append(attempt := self._attempt(*queue.pop(0), machine, time))
         heappush(ends, (attempt.end, len(self.attempts), attempt, machine))

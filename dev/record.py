@@ -94,5 +94,5 @@ def keep(pool, files):
 
 
 if __name__ == "__main__":
-    for each in SUITES:
-        {"jobs": record, "kinds": record_kinds, "troubles": record_troubles}[sys.argv[1]](each)
+    for suite in SUITES:
+        {"jobs": record, "kinds": record_kinds, "troubles": record_troubles}[sys.argv[1]](suite)

@@ -1,5 +1,6 @@
 """Throw-away servers on loopback, and the helpers that they share."""
 
+import getpass
 import json
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import urllib.error
 import urllib.parse
 import urllib.request
 from base64 import b64encode
+from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +32,13 @@ def wait_until(condition, what, timeout_seconds=120, pause_seconds=0.3):
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def make_certificate(certificate, key):
+    """For 127.0.0.1. It is its own CA."""
+    names = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *names, "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
 
 
 class Answer(NamedTuple):
@@ -149,3 +158,46 @@ class VictoriaMetrics(Server):
             f"-storageDataPath={self.directory}/data",
             "-retentionPeriod=100y",
         ]
+
+
+class MariaDb(Server):
+    """Anybody may connect, without a password."""
+
+    def __init__(self, directory):
+        super().__init__(directory)
+        options = ["--no-defaults", f"--datadir={self.directory}/data", f"--user={getpass.getuser()}"]
+        subprocess.run(["mariadb-install-db", *options], check=True, capture_output=True)
+        place = [f"--port={self.port}", "--bind-address=127.0.0.1", f"--socket={self.directory}/socket"]
+        self.command = ["mariadbd", *options, *place, "--skip-grant-tables"]
+
+    def query(self, statements, *database):
+        """Rows as lists of texts."""
+        command = ["mariadb", "--no-defaults", f"--socket={self.directory}/socket", "--batch", "-N", *database]
+        text = subprocess.check_output(command, input=statements, text=True)
+        return [line.split("\t") for line in text.splitlines()]
+
+
+class Prometheus(Server):
+    """With the shipped scrape job and rules, sped up."""
+
+    def __init__(self, directory, target_port, token):
+        super().__init__(directory)
+        shipped = Path(__file__).parents[1] / "deploy/prometheus"
+        config = (shipped / "prometheus.yml").read_text().replace("localhost:9810", f"127.0.0.1:{target_port}")
+        (self.directory / "prometheus.yml").write_text(
+            "global: {evaluation_interval: 1s}\n" + config.replace("60s", "1s")
+        )
+        (self.directory / "rules.yml").write_text((shipped / "rules.yml").read_text())
+        (self.directory / "condormeter-token").write_text(token)
+        options = {"config.file": self.directory / "prometheus.yml", "storage.tsdb.path": self.directory / "data"}
+        options["web.listen-address"] = f"127.0.0.1:{self.port}"
+        self.command = ["prometheus", *(f"--{name}={value}" for name, value in options.items())]
+
+    def api(self, route, **parameters):
+        answer = ask(f"{self.url}/api/v1/{route}?{urllib.parse.urlencode(parameters)}")
+        return answer.json()["data"] if answer.status == HTTPStatus.OK else None
+
+    def query(self, expression, **parameters):
+        """Rows as dicts of labels, each with its `value`."""
+        data = self.api("query", query=expression, **parameters)
+        return [row["metric"] | {"value": float(row["value"][1])} for row in data["result"]] if data else []

@@ -21,13 +21,13 @@ from dev.made_up import T0, Expression
 
 def as_classad(values):
     return classad2.ClassAd(
-        {name: classad2.ExprTree(each) if isinstance(each, Expression) else each for name, each in values.items()}
+        {name: classad2.ExprTree(value) if isinstance(value, Expression) else value for name, value in values.items()}
     )
 
 
 def _projected(values, projection):
     """A schedd spells each name as the projection does."""
-    by_name = {name.lower(): each for name, each in values.items()}
+    by_name = {name.lower(): value for name, value in values.items()}
     return {name: by_name[name.lower()] for name in projection if name.lower() in by_name} if projection else values
 
 
@@ -37,6 +37,7 @@ class Schedd:
         self.queue, self.cluster_ads = {}, []
         self.history_ads, self.epoch_ads = [], []
         """The oldest first. None stands for a history that is switched off."""
+        self.ad = {}
         self.scan_limit, self.is_listed, self.error = 10_000, True, None
 
     def put(self, *ads):
@@ -54,9 +55,10 @@ class Schedd:
         test = classad2.ExprTree(str(constraint or "true").replace("time()", str(self.pool.time)))
         return [ad for ad in ads if test.eval(as_classad(ad)) is True]
 
-    def query(self, constraint, projection=(), opts=None):
+    def query(self, constraint, projection=(), limit=None, opts=None):
+        limit = None if limit == -1 or opts == htcondor2.QueryOpt.GroupBy else limit
         clusters = self.cluster_ads if opts == htcondor2.QueryOpt.IncludeClusterAd else []
-        found = self._matching([*self.queue.values(), *clusters], constraint)
+        found = self._matching([*self.queue.values(), *clusters], constraint)[:limit]
         ads = [_projected(ad, projection) for ad in found]
         if opts == htcondor2.QueryOpt.SummaryOnly:
             return [{"Jobs": len(ads), "ServerTime": self.pool.time}]
@@ -67,7 +69,9 @@ class Schedd:
                 if self._matching([ad], constraint):
                     groups[tuple(ad.items())].append(f"{whole['ClusterId']}.{whole['ProcId']}")
             return [
-                as_classad(dict(items) | {"JobCount": len(ids), "JobIds": " ".join(ids[:2])})
+                as_classad(
+                    dict(items) | {"JobCount": len(ids), "JobIds": " ... ".join(dict.fromkeys((ids[0], ids[-1])))}
+                )
                 for items, ids in groups.items()
             ]
         return [as_classad(ad | {"ServerTime": self.pool.time}) for ad in ads]
@@ -116,6 +120,7 @@ class StandInPool:
         self.time = T0
         self.schedds = {name: Schedd(self, name) for name in names or ["ap"]}
         self.slot_ads, self.accounting_ads = [], []
+        self.negotiator_ads, self.collector_ads = [{"Name": "cm"}], []
 
     def __enter__(self):
         replacements = {
@@ -139,12 +144,14 @@ class StandInPool:
         listings = [
             {"Name": name, "MyAddress": "<127.0.0.1:1>", "CondorVersion": "$CondorVersion: 25.0.1 $"}
             | {"JobsUnmaterialized": len(schedd.cluster_ads)}
+            | schedd.ad
             for name, schedd in self.schedds.items()
             if schedd.is_listed
         ]
         kinds = htcondor2.AdType
-        ads = {kinds.Schedd: listings, kinds.Startd: self.slot_ads, kinds.Accounting: self.accounting_ads}[kind]
-        return [as_classad(_projected(ad, projection)) for ad in ads]
+        ads = {kinds.Schedd: listings, kinds.Startd: self.slot_ads, kinds.Accounting: self.accounting_ads}
+        ads |= {kinds.Negotiator: self.negotiator_ads, kinds.Collector: self.collector_ads}
+        return [as_classad(_projected(ad, projection)) for ad in ads.get(kind, [])]
 
     @contextmanager
     def daemon(self, state_dir, **flags):

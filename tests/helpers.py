@@ -89,3 +89,13 @@ def copy_ledger(state_dir, target):
 def need_root():
     if os.geteuid() != 0:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("this needs root, for a chroot, a mount or another user")
+
+
+def without_rollups(state_dir, target):
+    """A copy of the ledger whose cache an administrator has dropped."""
+    with closing(sqlite3.connect(copy_ledger(state_dir, target) / "ledger.sqlite3")) as ledger:
+        for (name,) in ledger.execute(
+            "SELECT name FROM sqlite_master WHERE sql LIKE '%(level, first_time,%'"
+        ).fetchall():
+            ledger.execute(f"DROP TABLE {name}")
+    return target

@@ -9,8 +9,8 @@ from dev.servers import free_port
 
 
 @contextmanager
-def mailserver(port=None, refused=(), on_mail=lambda: None):
-    """Yields the settings for [mail], and a list of each mail's recipients and message."""
+def mailserver(port=None, refused=(), on_mail=lambda: None, **options):
+    """Yields the settings for [mail], and a list of each mail's recipients and message. `options` are aiosmtpd's."""
     mails = []
 
     class Handler:
@@ -25,7 +25,7 @@ def mailserver(port=None, refused=(), on_mail=lambda: None):
             on_mail()
             return "250 queued"
 
-    server = Controller(Handler(), hostname="127.0.0.1", port=port or free_port())
+    server = Controller(Handler(), hostname="127.0.0.1", port=port or free_port(), **options)
     server.start()
     try:
         yield {"host": "127.0.0.1", "port": server.port, "sender": "condormeter@example.org"}, mails

@@ -1,3 +1,3 @@
 """Per-run wall time and CPU efficiency for HTCondor pools."""
 
-__version__ = "1.1.0"
+__version__ = "1.2.0"

@@ -1,7 +1,7 @@
 """What each dashboard shows."""
 
 from dev.grafana import queries as q
-from dev.grafana.layout import SAMPLES, board, choice_variable, graph, listing, number, text_variable
+from dev.grafana.layout import SAMPLES, Board, choice_variable, graph, listing, number, text_variable
 from dev.grafana.queries import OVER_TIME
 
 NOW = "5m"
@@ -18,25 +18,25 @@ SAMPLE_FIELDS = (
 RUNS = f'SELECT {RUN_FIELDS} FROM "condor_run" WHERE "attempts" > 0 AND {q.where()}'
 THE_JOB = '"job_id" =~ /^${job:regex}$/'
 RECENT = "Between each job's two latest CPU figures, as a ratio of sums."
-ENDED = "Runs that have ended, split over time."
+ENDED = "Of runs that have ended. InfluxDB splits each over its time, and Prometheus has it at its end."
 
 
 def overview():
-    return board(
+    return Board(
         "overview",
         "Pool overview",
         "24h",
         [
             number(
                 "Running cores",
-                "Held by running jobs at the latest poll.",
+                "Allocated to running jobs at the latest poll.",
                 "none",
                 q.gauges(["running_cores"]),
                 last=NOW,
             ),
             number("Running jobs", "At the latest poll.", "none", q.gauges(["running_jobs"]), last=NOW),
             number("Idle jobs", "Waiting for a slot at the latest poll.", "none", q.gauges(["idle_jobs"]), last=NOW),
-            number("CPU efficiency now", RECENT, "percentunit", q.recent_efficiency(), last=NOW),
+            number("CPU efficiency now", "As `report now` gives it.", "percentunit", q.efficiency_now(), last=NOW),
             graph(
                 "Running cores by group",
                 "As of each interval's last poll.",
@@ -53,6 +53,16 @@ def overview():
             ),
             graph(
                 "CPU efficiency by schedd", RECENT, "percentunit", q.recent_efficiency(OVER_TIME, "schedd"), by="schedd"
+            ),
+            graph(
+                "Held jobs by cause",
+                "`condormeter report waiting` has the reasons, and what to do.",
+                "none",
+                q.gauges(
+                    ["held_jobs"], OVER_TIME, "cause", measurement="condor_holds", tags=(*q.ACCOUNT_TAGS, "cause")
+                ),
+                by="cause",
+                stacked=True,
             ),
             listing(
                 "Owners now",
@@ -78,7 +88,7 @@ def efficiency():
     )
     worst = f'SELECT top("idle_core_seconds", 25) AS "idle_core_seconds", {SAMPLE_FIELDS} FROM "condor_running" WHERE {q.where()}'
     alerts = f'SELECT "owner", "batch", "firing", "rules", "jobs", "worst_job_ids", "advice" FROM "condor_alert" WHERE {q.where()} ORDER BY time DESC LIMIT 100'
-    return board(
+    return Board(
         "efficiency",
         "Efficiency",
         "24h",
@@ -108,7 +118,7 @@ def efficiency():
 
 def owner():
     samples = f'SELECT "cpu_efficiency", "recent_cpu_efficiency" FROM "condor_running" WHERE {THE_JOB} AND {q.where()} GROUP BY "schedd"'
-    return board(
+    return Board(
         "owner",
         "Owner and job",
         "7d",
@@ -150,7 +160,7 @@ def accounting():
     )
     figures = ["core_seconds", "cpu_seconds", "gpu_seconds", "hs06_seconds"]
     days = {"stacked": True, "bars": True, "interval": "1d"}
-    return board(
+    return Board(
         "accounting",
         "Accounting and energy",
         "30d/d",
@@ -191,13 +201,23 @@ def accounting():
                 **days,
             ),
             listing(
+                "Core time by owner",
+                ENDED,
+                "none",
+                q.derive(
+                    {"core_hours": '"core_seconds" / 3600', "runs": '"runs"'},
+                    q.sums(["core_seconds", "runs"], "owner"),
+                    "owner",
+                ),
+            ),
+            listing(
                 "Usage by owner",
                 f"{ENDED} Each sum is over the runs that have the figure.",
                 "none",
                 q.in_hours(figures, "group", "owner"),
                 width=12,
             ),
-            graph("Lost core-hours", "Of runs that did not complete.", "none", q.in_hours(LOST, OVER_TIME), **days),
+            graph("Badput core-hours", "Of runs that did not complete.", "none", q.in_hours(LOST, OVER_TIME), **days),
         ],
         [choice_variable("rollup", "Sums (hourly, for a zone other than UTC)", "daily", "hourly")],
         "utc",
@@ -209,8 +229,7 @@ def capacity():
         return q.derive({name: f'"{field}" * 1000 / $__interval_ms'}, q.sums([field], OVER_TIME, **HOURLY))
 
     def means(fields, measurement, tags):
-        inner = f'SELECT {q.columns("mean", fields)} FROM "{measurement}" WHERE {q.where(tags)}{q.group_by(OVER_TIME, *tags)}'
-        return f"SELECT {q.columns('sum', fields)} FROM ({inner}) WHERE $timeFilter{q.group_by(OVER_TIME)}"
+        return q.gauges(fields, OVER_TIME, measurement=measurement, tags=tags, over_time="mean")
 
     def shares(resource, *names):
         return means([f"{name}_{resource}" for name in names], **SLOTS)
@@ -218,7 +237,7 @@ def capacity():
     waiting = q.derive(
         {"waiting_cores": '"idle_cores" + "unmaterialized_cores"'}, q.gauges(["idle_cores", "unmaterialized_cores"])
     )
-    return board(
+    return Board(
         "capacity",
         "Capacity",
         "90d",
@@ -265,12 +284,19 @@ def capacity():
 
 def shares():
     def by_group(field):
-        tags = ("pool", "group")
-        condition = f""""owner" = 'none' AND {q.where(tags)}"""
-        return q.gauges([field], OVER_TIME, "group", measurement="condor_shares", tags=tags, condition=condition)
+        options = {"measurement": "condor_shares", "tags": ("pool", "group"), "equal": [("owner", "none")]}
+        return q.gauges([field], OVER_TIME, "group", **options)
 
-    fair = f'SELECT {q.columns("last", ["fair_share", "priority", "claimed_cores"])} FROM "condor_shares" WHERE "owner" != \'none\' AND {q.where(("pool", "owner", "group"))}{q.group_by("group", "owner")}'
-    return board(
+    fair = q.readings(
+        "last",
+        ["fair_share", "priority"],
+        "group",
+        "owner",
+        measurement="condor_shares",
+        tags=("pool", "owner", "group"),
+        unequal=[("owner", "none")],  # That is the group's own account.
+    )
+    return Board(
         "shares",
         "Shares",
         "24h",
@@ -282,6 +308,7 @@ def shares():
                 by_group("quota_cores"),
                 by="group",
             ),
+            graph("Own quota by group", "Without its subgroups'.", "none", by_group("own_quota_cores"), by="group"),
             graph(
                 "Cores in use by group",
                 "Of running jobs, without subgroups.",
@@ -305,8 +332,8 @@ def shares():
 
 
 def dags():
-    slowest = f'SELECT top("wall_seconds", 25) AS "wall_seconds", "dag_node", "job_type", "host", "job_id", "dag" FROM "condor_run" WHERE "dag_node" != \'\' AND "cores" > 0 AND {q.where()}'
-    return board(
+    slowest = f'SELECT top("wall_seconds", 25) AS "wall_seconds", "dag_node", "job_type", "host", "job_id", "schedd", "dag" FROM "condor_run" WHERE "dag_node" != \'\' AND "cores" > 0 AND {q.where()}'
+    return Board(
         "dags",
         "DAGs by job type",
         "7d",
@@ -365,13 +392,13 @@ def waste():
     hosts = f'SELECT "host", "rules", "summary", "advice", "silenced" FROM "condor_alert" WHERE "subject" = \'host\' AND "firing" = 1 AND {q.where(("pool",))} ORDER BY time DESC LIMIT 100'
     single_runs = "Where they ended. It reads single runs, so keep the time range short."
     hours = {"stacked": True, "bars": True, "interval": "1h"}
-    return board(
+    return Board(
         "waste",
         "GPUs, memory and failures",
         "24h",
         [
             graph(
-                "GPUs held and used",
+                "GPUs allocated and used",
                 "Use is each run's mean so far, and is known only for the measured GPUs.",
                 "none",
                 q.gauges(["running_gpus", "measured_gpus", "used_gpus", "waiting_gpus"], OVER_TIME),
@@ -384,7 +411,7 @@ def waste():
                 by="owner",
             ),
             graph(
-                "Memory held and used",
+                "Memory allocated and used",
                 "Use is the sum of the jobs' peaks so far.",
                 "bytes",
                 q.gauges(["running_memory_bytes", "used_memory_bytes", "waiting_memory_bytes"], OVER_TIME),
@@ -405,13 +432,13 @@ def waste():
             ),
             listing(
                 "Idle memory by owner",
-                f"{ENDED} Memory held above each run's peak, in GiB-hours. Overuse offsets idleness here.",
+                f"{ENDED} Memory allocated above each run's peak, in GiB-hours. Overuse offsets idleness here.",
                 "none",
                 idle("idle_gib_hours", "measured_memory_byte_seconds", "used_memory_byte_seconds", 3600 * 2**30),
                 width=12,
             ),
             graph("Runs lost, by cause", single_runs, "none", *by_cause('sum("attempts")'), **hours),
-            graph("Core-hours lost, by cause", single_runs, "none", *by_cause('sum("core_seconds") / 3600'), **hours),
+            graph("Badput core-hours, by cause", single_runs, "none", *by_cause('sum("core_seconds") / 3600'), **hours),
             listing(
                 "Bad hosts", "Black holes and slow hosts. One row for each poll, newest first.", "none", hosts, last=NOW
             ),
@@ -421,12 +448,12 @@ def waste():
 
 def health():
     def latest(function, fields, *by):
-        return f'SELECT {q.columns(function, fields)} FROM "condormeter_health" WHERE {q.where(PER_SCHEDD)}{q.group_by(*by)}'
+        return q.readings(function, fields, *by, measurement="condormeter_health", tags=PER_SCHEDD)
 
     errors = f'SELECT "error", "schedd" FROM "condormeter_health" WHERE "up" = 0 AND {q.where(PER_SCHEDD)} ORDER BY time DESC LIMIT 50'
-    return board(
+    return Board(
         "health",
-        "Daemon health",
+        "condormeter's health",
         "24h",
         [
             listing(
@@ -467,8 +494,81 @@ def health():
     )
 
 
-def all_dashboards():
+def daemons():
+    def latest(function, fields, kind, *by):
+        equal = [("daemon", kind)] if kind else []
+        return q.readings(function, fields, *by, measurement="condor_daemon", tags=("pool",), equal=equal)
+
+    def by_name(title, description, unit, field, kind):
+        return graph(title, description, unit, latest("max", [field], kind, OVER_TIME, "name"), by="name", width=8)
+
+    def share(numerator, denominator, kind):
+        parts = latest("max", [numerator, denominator], kind, OVER_TIME, "name")
+        return q.derive({"share": f'"{numerator}" / "{denominator}"'}, parts, "name", given=denominator)
+
+    listed = latest("last", ["is_listed", "duty_cycle", "restarts"], None, "daemon", "name")
+    return Board(
+        "daemons",
+        "HTCondor's daemons",
+        "24h",
+        [
+            listing("Daemons now", "Restarts are those of the past day.", "none", listed, width=12, last=NOW),
+            listing(
+                "Nodes by version",
+                "Vanished nodes have left in the past day. `condormeter report daemons` names them.",
+                "none",
+                latest("last", ["nodes", "vanished_nodes"], "startd", "name"),
+                width=12,
+                last=NOW,
+            ),
+            by_name("Schedds' duty cycle", "Above 95%, a schedd is overloaded.", "percentunit", "duty_cycle", "schedd"),
+            graph(
+                "Shadows against their limit",
+                "At 100%, the schedd starts no more jobs.",
+                "percentunit",
+                share("shadows", "max_shadows", "schedd"),
+                by="name",
+                width=8,
+            ),
+            by_name(
+                "Queued input transfers", "Jobs that wait on their slots.", "none", "queued_input_transfers", "schedd"
+            ),
+            by_name(
+                "Queued output transfers", "Jobs that wait on their slots.", "none", "queued_output_transfers", "schedd"
+            ),
+            by_name(
+                "Negotiation cycle", "The length of the last that was reported.", "s", "cycle_seconds", "negotiator"
+            ),
+            by_name("Matches in a cycle", "Of the last that was reported.", "none", "cycle_matches", "negotiator"),
+            by_name("Collector's duty cycle", "Over its last 20 minutes.", "percentunit", "duty_cycle", "collector"),
+            by_name(
+                "Lost updates",
+                "Ads that did not reach the collector in 20 minutes.",
+                "none",
+                "lost_updates",
+                "collector",
+            ),
+            by_name("Vanished nodes", "Those that have left in the past day.", "none", "vanished_nodes", "startd"),
+        ],
+    )
+
+
+def influxdb_dashboards():
+    makers = (overview, efficiency, waste, owner, accounting, capacity, shares, dags, daemons, health)
+    return {make.__name__: make().for_influxdb() for make in makers}
+
+
+def prometheus_dashboards():
+    """Each has those panels of some of the dashboards above whose figures are metrics too."""
+    parts = {
+        ("pool", "Pool"): (overview, capacity, shares),
+        ("owners", "Owners"): (accounting, owner),
+        ("efficiency", "Efficiency"): (efficiency, waste),
+        ("health", "Health"): (daemons, health),
+    }
     return {
-        make.__name__: make()
-        for make in (overview, efficiency, waste, owner, accounting, capacity, shares, dags, health)
+        name: Board(
+            name, title, "24h", [panel for make in makers for panel in make().panels if panel.has_metrics]
+        ).for_prometheus()
+        for (name, title), makers in parts.items()
     }

@@ -50,6 +50,8 @@ def test_a_job_that_hovers_at_the_threshold_does_not_flap(watch):
         ({"exempt_owners": ["AL*"]}, {}, False),
         ({"overrides": [{"groups": ["io"], "low_efficiency": 0.05}]}, {"AcctGroup": "io"}, False),
         ({"overrides": [{"groups": ["io"], "low_efficiency": 0.05}]}, {"AcctGroup": "cms"}, True),
+        ({"overrides": [{"where": {"project": "io"}, "low_efficiency": 0.05}]}, {"ProjectName": "io"}, False),
+        ({"overrides": [{"where": {"project": "io"}, "low_efficiency": 0.05}]}, {"ProjectName": "cms"}, True),
         ({"min_wasted_core_hours": 10}, {}, False),
     ],
 )
@@ -126,7 +128,7 @@ def test_advice_allows_for_transfers_and_for_the_batchs_other_runs(watch):
 def test_a_flood_of_alerts_makes_one_message(watch):
     watcher = watch()
     watcher.at(7200, *(running(7200, n, StatsLifetimeStarter=7200, JobBatchName=f"run{n}") for n in range(1, 301)))
-    assert [json.loads(each.body)["title"] for each in watcher.requests] == ["FIRING: 300 alerts"]
+    assert [json.loads(request.body)["title"] for request in watcher.requests] == ["FIRING: 300 alerts"]
     assert watcher.last_text.endswith("There are 290 more.")
 
 
@@ -136,7 +138,7 @@ def test_a_silence_needs_no_restart_survives_one_and_can_be_lifted(watch, tmp_pa
 
     def hang(age):
         watcher.at(age, *(running(age, n, StatsLifetimeStarter=age, Owner=f"user{n}") for n in (1, 2)))
-        return [json.loads(each.body)["title"].split()[2] for each in watcher.requests]
+        return [json.loads(request.body)["title"].split()[2] for request in watcher.requests]
 
     succeed("alerts", "silence", "--owner", "user1", "--for", "2d", "--comment", "known", *place)
     succeed("alerts", "silence", "--owner", "user2", "--rule", "overuse", "--for", "2d", "--comment", "decoy", *place)

@@ -92,7 +92,10 @@ def test_a_message_that_a_service_always_refuses_is_passed_and_the_reason_kept(t
                 notifier.send_next(*notifier.routes)
             assert "s3cret" not in str(raised.value)
         assert [notifier.send_next(*notifier.routes) for _ in range(3)] == [True, True, False]
-    assert [json.loads(each.body)["title"][-1] for each in requests if b"poison" not in each.body] == ["b", "c"]
+    assert [json.loads(request.body)["title"][-1] for request in requests if b"poison" not in request.body] == [
+        "b",
+        "c",
+    ]
     rows = json.loads(
         succeed("alerts", "list", "--section", "undelivered", "--format", "json", "--state-dir", tmp_path).out
     )

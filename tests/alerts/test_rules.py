@@ -76,16 +76,25 @@ def test_the_first_jobs_of_a_long_batch_to_end_are_its_few_failures(watch):
 def test_a_black_hole_is_announced_at_its_tenth_failure_and_the_batch_is_not(watch):
     watcher = watch()
     for count, titles in ((9, []), (10, ["FIRING black_hole"]), (100, ["FIRING black_hole"])):
-        watcher.record(failed(count, 1, "bad"))
-        watcher.at(600 + count, *going(3, 2, 600 + count))
+        watcher.record(ad | {"JobBatchName": "scan"} for ad in failed(count, 1, "bad"))
+        watcher.at(600 + count, *going(3, 2, 600 + count, JobBatchName="scan"))
         assert watcher.titles == titles
-    assert "10 of its 10 runs failed within 00:00:04" in watcher.last_text
+    assert "10 of its 10 runs failed. Elsewhere, 0% of such jobs failed." in watcher.last_text
+
+
+def test_a_cluster_that_has_run_on_one_host_alone_does_not_blame_it(watch):
+    """A large host can take a whole cluster, and without a batch name another cluster may be other work."""
+    watcher = watch()
+    watcher.record(failed(10, 1, "large"))
+    watcher.at(610, *going(3, 2, 610))
+    assert watcher.titles == ["FIRING failing"]
 
 
 def test_a_host_that_also_runs_jobs_well_is_no_black_hole(watch):
     watcher = watch(min_failed_jobs=99)
-    watcher.record(failed(10, 1, "busy"))
-    watcher.at(900, *going(3, 2, 900), *going(12, 3, 800, "busy", start=T0 + 100, Owner="bob"))
+    watcher.record(ad | {"JobBatchName": "scan"} for ad in failed(10, 1, "busy"))
+    others = going(3, 2, 900, JobBatchName="scan") + going(3, 4, 900, Owner="bob", JobBatchName="fit")
+    watcher.at(900, *others, *going(12, 3, 800, "busy", start=T0 + 100, Owner="bob", JobBatchName="fit"))
     assert watcher.titles == []
 
 

@@ -1,4 +1,4 @@
-"""The tracker, the poller and the cursors, against a schedd in this process."""
+"""Polls and their cursors, against a schedd in this process."""
 
 import sqlite3
 from unittest import mock
@@ -7,9 +7,10 @@ import htcondor2
 import pytest
 from pytest import approx
 
-from condormeter.alerts.state import Alert
+from condormeter.ledger.alerts import load_alerts
 from condormeter.ledger.opening import read_ledger
 from condormeter.ledger.recorder import Recorder
+from condormeter.sources.pool.workers import NoAnswerError
 from dev.made_up import DAY, HOUR, T0, finished, job, running
 from dev.stand_in import StandInPool
 from tests.helpers import pick, report
@@ -144,7 +145,7 @@ def test_a_hung_docker_job_loses_its_efficiency_and_stalls(schedd, poll, rows, t
     (row,) = rows("running")
     assert (row["recent_cpu_efficiency"], row["cpu_efficiency"]) == (0, approx(0.91 * HOUR / age, abs=0.03))
     with read_ledger(tmp_path) as ledger:
-        assert [alert.rules for alert in ledger.get("alerts", list[Alert], []) if alert.is_firing] == [["stalled"]]
+        assert [alert.rules for alert in load_alerts(ledger) if alert.is_firing] == [["stalled"]]
 
 
 def test_a_busy_docker_job_does_not_stall_between_its_reports(schedd, poll, rows):
@@ -212,10 +213,27 @@ def test_one_reading_of_the_pool_has_no_recent_figure(pool, schedd):
 def test_the_newest_jobs_do_not_wait_for_a_first_whole_read_of_the_history(schedd, poll, rows):
     schedd.retire(*(finished(100 + cluster, 50, cluster) for cluster in range(1, 6)))
     with (
-        mock.patch("condormeter.collect.poller._READ_AHEAD_RECORDS", 2),
+        mock.patch("condormeter.collect.poll._NEWEST_RECORDS", 2),
         mock.patch("condormeter.sources.pool.history._History.scan", side_effect=htcondor2.HTCondorException("slow")),
     ):
         assert not poll(200).up
     assert pick(rows("jobs"), "job_id") == ["4.0", "5.0"]
     poll(260)
     assert pick(rows("runs"), "job_id") == ["1.0", "2.0", "3.0", "4.0", "5.0"]
+
+
+@pytest.mark.parametrize("sample_every_polls", [0, 1], ids=["quick pass", "full pass"])
+def test_an_ad_that_stalls_projections_fails_no_poll(pool, schedd, tmp_path, sample_every_polls):
+    answer = schedd.query
+
+    def stalling(constraint, projection=(), **options):
+        if projection:
+            raise NoAnswerError("no answer")
+        return answer(constraint, **options)
+
+    schedd.put(sampled(500, 1000))
+    with pool.daemon(tmp_path, sample_every_polls=sample_every_polls) as daemon:
+        for age, schedd.query in ((1100, answer), (1160, stalling)):
+            pool.time = T0 + age
+            daemon.poll_all(is_last=False)
+            assert daemon.monitors["ap"].health.up

@@ -6,6 +6,7 @@ from unittest import mock
 import htcondor2
 import pytest
 
+from condormeter.sources.pool.queue import RUNNING
 from dev.made_up import T0, epoch, finished, job, running
 from dev.stand_in import StandInPool
 from tests.helpers import pick, report
@@ -24,13 +25,13 @@ def schedd(pool):
 
 @pytest.fixture
 def poll(pool, tmp_path):
-    """Polls at that age of the pool. Returns how many running jobs the schedd had to send, as pulses or whole."""
+    """Polls at that age of the pool. Returns how many running jobs the schedd had to send, as updates or whole."""
     schedd, sent = pool.schedds["ap"], []
     query = schedd.query
 
-    def counting_query(constraint, projection=(), opts=None):
-        ads = query(constraint, projection, opts)
-        sent.extend([] if opts else ads)
+    def counting_query(constraint, projection=(), limit=None, opts=None):
+        ads = query(constraint, projection, limit, opts)
+        sent.extend([] if opts or constraint.startswith(f"!{RUNNING}") else ads)
         return ads
 
     schedd.query = counting_query
@@ -70,7 +71,7 @@ def test_four_polls_in_five_fetch_no_job_that_simply_runs(poll, rows):
 def test_a_start_and_an_end_show_at_the_next_poll(schedd, poll, rows):
     schedd.retire(finished(1150, 600, 3))
     schedd.put(running(0, 30, start=T0 + 1155))
-    assert poll(1160) == 2  # The new job's pulse, and then its ad.
+    assert poll(1160) == 2  # The new job's update, and then its ad.
     assert pick(rows("runs"), "job_id", "wall_seconds", "cpu_seconds") == [("3.0", 1150, 600)]
     assert [row["job_id"] for row in rows("running")].count("30.0") == 1
     assert len(rows("running")) == 20
@@ -106,9 +107,9 @@ def test_the_count_finds_a_job_that_began_with_old_dates(schedd, poll, rows):
 
 
 def test_a_figure_without_the_starters_clock_is_read_at_each_poll(schedd, poll, rows):
-    schedd.put(running(0, 40, RemoteUserCpu=10.0, WantDocker=True))
+    schedd.put(running(0, 20, proc=1, RemoteUserCpu=10.0, WantDocker=True))
     poll(1160), poll(1220)
-    schedd.put(running(0, 40, RemoteUserCpu=200.0, WantDocker=True))
+    schedd.put(running(0, 20, proc=1, RemoteUserCpu=200.0, WantDocker=True))
     assert poll(1280) == 2
     assert rows("running")[-1]["cpu_seconds"] == 200
 
@@ -146,9 +147,9 @@ def after_the_history(schedd, change):
             has_changed.set()
         return ads
 
-    def late_query(constraint, projection=(), opts=None):
+    def late_query(constraint, projection=(), limit=None, opts=None):
         assert has_changed.wait(30)
-        return query(constraint, projection, opts)
+        return query(constraint, projection, limit, opts)
 
     schedd.history, schedd.query = history_then_change, late_query
 
@@ -163,17 +164,17 @@ def test_a_job_that_leaves_the_queue_during_a_poll_is_recorded_from_its_history(
     assert pick(rows("runs"), "job_id", "outcome", "cpu_seconds") == [("3.0", "completed", 600)]
 
 
-def test_a_job_whose_pulse_is_older_than_its_history_record_does_not_run_on(schedd, poll, rows):
-    history, query, has_pulses = schedd.history, schedd.query, threading.Event()
+def test_a_job_whose_update_is_older_than_its_history_record_does_not_run_on(schedd, poll, rows):
+    history, query, has_updates = schedd.history, schedd.query, threading.Event()
 
-    def query_then_end(constraint, projection=(), opts=None):
-        ads = query(constraint, projection, opts)
-        if not opts and not has_pulses.is_set():
+    def query_then_end(constraint, projection=(), limit=None, opts=None):
+        ads = query(constraint, projection, limit, opts)
+        if not opts and not has_updates.is_set():
             schedd.retire(finished(1500, 600, 3))
-            has_pulses.set()
+            has_updates.set()
         return ads
 
-    schedd.query, schedd.history = query_then_end, lambda *arguments: has_pulses.wait(30) and history(*arguments)
+    schedd.query, schedd.history = query_then_end, lambda *arguments: has_updates.wait(30) and history(*arguments)
     poll(1500)
     assert (len(rows("running")), pick(rows("runs"), "job_id", "outcome")) == (19, [("3.0", "completed")])
 
@@ -191,11 +192,11 @@ def test_a_poll_reads_the_history_once_and_does_not_ask_a_silent_schedd_for_it(s
         assert history.call_count + epochs.call_count == 0
 
 
-def test_a_full_pass_in_slices_takes_every_jobs_pulse_once(schedd, poll, rows):
+def test_a_full_pass_in_slices_takes_every_jobs_update_once(schedd, poll, rows):
     schedd.put(*(sampled(500, 1000, 21, ProcId=proc, GlobalJobId=f"ap#21.{proc}#{T0}") for proc in range(9)))
     poll(1160)
     schedd.put(*(ad | {"RemoteUserCpu": 700.0, "StatsLifetimeStarter": 1400} for ad in list(schedd.queue.values())))
-    with mock.patch("condormeter.collect.tracker._SLICE_PULSES", 4):
+    with mock.patch("condormeter.collect.poll._SLICE_UPDATES", 4):
         assert poll(1500) == 29
     assert pick(rows("running"), "cpu_seconds") == [700] * 29
 

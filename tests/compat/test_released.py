@@ -36,12 +36,12 @@ class Release:
             if correction["command"] == command and (row["owner"], row["batch"] or "") in map(
                 tuple, correction["rows"]
             ):
-                row |= dict.fromkeys(correction["unknown"])
+                row |= dict.fromkeys(correction.get("unknown", ())) | correction.get("right", {})
         return row
 
-    def corrected(self, lines):
+    def corrected(self, lines, *, has_files=False):
         for correction in self.corrections["corrections"]:
-            for mark, wrong, right in correction["replace"]:
+            for mark, wrong, right in correction["replace"] if has_files or not correction.get("needs_files") else ():
                 lines = [line.replace(wrong, right) if mark in line else line for line in lines]
         return lines
 
@@ -63,7 +63,7 @@ def sent(influx, database, monkeypatch):
     with webserver(lambda request: request.forward(influx.url)) as (url, requests):
         monkeypatch.setenv("CONDORMETER_INFLUX_URL", url)
         monkeypatch.setenv("CONDORMETER_INFLUX_BUCKET", database)
-        yield lambda: [line for each in requests if each.path.startswith("/write") for line in each.lines]
+        yield lambda: [line for request in requests if request.path.startswith("/write") for line in request.lines]
 
 
 def points(lines):
@@ -89,11 +89,16 @@ def test_its_reports_are_the_same(release):
     for command, (golden_rows, golden_header) in json.loads(release.read("reports.json")).items():
         rows = json.loads(succeed(*command.split(), "--format", "json").out)
         assert len(rows) == len(golden_rows) > 0, command
+        if "efficiency" in command:  # Its rows are ranked by what can be saved.
+            for own in (rows, golden_rows):
+                own.sort(key=lambda row: (row["owner"], row.get("batch") or ""))
         for row, golden in zip(rows, golden_rows, strict=True):
+            expected = release.corrected_row(command, golden)
             # Its sentences may be reworded, but not its advice.
-            for key in filter(golden.get, ("verdict", "advice")):
-                assert ADVICE.findall(golden.pop(key)) == ADVICE.findall(row[key]), command
-            assert {key: row[key] for key in golden} == approx(release.corrected_row(command, golden)), command
+            for key in filter(expected.get, ("verdict", "advice")):
+                assert ADVICE.findall(expected.pop(key)) == ADVICE.findall(row[key]), command
+            for key, value in expected.items():
+                assert row[key] == approx(value), (command, key)
         assert succeed(*command.split(), "--format", "csv").out.startswith(golden_header), command
 
 
@@ -124,7 +129,7 @@ def test_a_new_ledger_makes_the_same_points_of_the_same_files(release, sent):
     assert_same_points(sent(), [line for line in release.lines("delivered") if line.startswith(RECORDS)])
     late = (RECORDINGS / "25" / name for name in ("epochs.gz", "ap1-alice.log.gz", "flow"))
     succeed("import", release.folder / "late.ads.gz", *late, *release.how["log_options"])
-    golden = release.lines("delivered") + release.corrected(release.lines("undelivered"))
+    golden = release.lines("delivered") + release.corrected(release.lines("undelivered"), has_files=True)
     assert_same_points(sent(), [line for line in golden if line.startswith(RECORDS)])
 
 

@@ -73,7 +73,7 @@ def write(folder, scratch):
         (folder / f"{name}.gz").write_bytes(gzip.compress(content, mtime=0))
 
     def keep_lines(name):
-        keep(name, "".join(f"{line}\n" for each in requests if each.body for line in each.lines).encode())
+        keep(name, "".join(f"{line}\n" for request in requests if request.body for line in request.lines).encode())
         requests.clear()
 
     def run(daemon, *arguments, code=0):

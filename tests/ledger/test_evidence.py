@@ -24,7 +24,7 @@ def test_importing_again_fills_in_a_fact_and_stores_no_second_ad(take, tmp_path)
     assert "Jobs changed: 0." in take(finished(100, 50))
     assert pick(report("runs", "--state-dir", tmp_path), "memory_bytes") == [2 * 2**20]
     with read_ledger(tmp_path) as ledger:
-        assert [len(each.evidence.observations) for each in EvidenceStore(ledger).after(0, 9)] == [1]
+        assert [len(stored.evidence.observations) for stored in EvidenceStore(ledger).after(0, 9)] == [1]
 
 
 def test_a_newly_configured_site_field_reaches_the_job_and_its_run(take, tmp_path, monkeypatch):

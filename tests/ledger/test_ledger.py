@@ -1,18 +1,25 @@
+import errno
+import json
 import sqlite3
-import time
+import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest import mock
 
 import pytest
 from pytest import approx
 
 from condormeter.ledger.database import BULK_JOBS
 from condormeter.ledger.opening import open_ledger
+from condormeter.ledger.queries import PRUNED_UNTIL
 from condormeter.ledger.recorder import Recorder
 from condormeter.ledger.retention import prune
-from condormeter.model.runs.energy import EnergyModel
+from condormeter.model.runs.measures import EnergyModel
 from condormeter.model.runs.reconcile import Policy
+from dev.daemon import COMMAND
 from dev.made_up import DAY, HOUR, T0, epoch, finished, save
+from dev.servers import wait_until
 from tests.helpers import cli, pick, report, succeed
 
 
@@ -67,16 +74,26 @@ def test_an_epoch_record_does_not_bring_a_pruned_job_back(tmp_path, history):
 
 
 def test_long_work_lets_another_writer_in_after_each_of_its_transactions(tmp_path):
-    succeed("import", save(tmp_path / "history", *(finished(9, 1, n) for n in range(1, 5001))), "--state-dir", tmp_path)
-    changed_rows = set()
+    ads = (finished(9, 1, n) for n in range(1, 4 * BULK_JOBS + 1))
+    succeed("import", save(tmp_path / "history", *ads), "--state-dir", tmp_path)
+    writes, is_waiting = [], threading.Event()
     with open_ledger(tmp_path) as ledger, open_ledger(tmp_path) as other, ThreadPoolExecutor() as threads:
-        work = threads.submit(Recorder(other, Policy(EnergyModel(10))).recompute)
-        while not work.done():
+
+        def write():
             with ledger.transaction():
-                changed_rows.add(ledger.value("SELECT count(energy_wh) FROM runs"))
-            time.sleep(0.001)
-        work.result()
-    assert len(changed_rows & set(range(BULK_JOBS, 5000, BULK_JOBS))) >= 8
+                return ledger.value("SELECT count(energy_wh) FROM runs")
+
+        def start_a_writer(statement):
+            """Each batch of the long work is committed while a writer waits."""
+            if statement == "COMMIT" and len(writes) < 4:
+                is_waiting.clear()
+                writes.append(threads.submit(write))
+                is_waiting.wait(60)
+
+        ledger.sql.set_trace_callback(lambda statement: statement == "BEGIN IMMEDIATE" and is_waiting.set())
+        other.sql.set_trace_callback(start_a_writer)
+        Recorder(other, Policy(EnergyModel(10))).recompute()
+    assert [task.result() for task in writes] == [batches * BULK_JOBS for batches in (1, 2, 3, 4)]
 
 
 def test_recompute_applies_new_energy_settings_everywhere(tmp_path, history, influx, database, monkeypatch):
@@ -87,3 +104,22 @@ def test_recompute_applies_new_energy_settings_everywhere(tmp_path, history, inf
     assert pick(report("usage", "--state-dir", tmp_path), "energy_wh") == [60]
     for measurement in ("condor_run", "condor_job", "condor_usage_daily"):
         assert influx.query(database, f"SELECT sum(energy_wh) FROM {measurement}")[0]["sum"] == approx(60)
+
+
+def test_a_reader_that_pauses_does_not_hold_the_write_ahead_log(tmp_path):
+    succeed("import", save(tmp_path / "ads", *(finished(9, 1, n) for n in range(1, 501))), "--state-dir", tmp_path)
+    command = [*COMMAND, "report", "runs", "--format", "json", "--state-dir", tmp_path]
+    with open_ledger(tmp_path) as ledger, subprocess.Popen(command, stdout=subprocess.PIPE) as reader:
+        first = reader.stdout.read(1)
+        PRUNED_UNTIL.put(ledger, 1)
+        ledger.sql.execute("PRAGMA busy_timeout = 100")
+        wait_until(lambda: not ledger.value("PRAGMA wal_checkpoint(TRUNCATE)"), "the log to be emptied", 20)
+        assert reader.poll() is None
+        assert pick(json.loads(first + reader.stdout.read()), "job_id") == [f"{n}.0" for n in range(1, 501)]
+
+
+@pytest.mark.parametrize("code", [errno.EBADF, errno.ENOLCK])
+def test_a_lock_that_fails_as_on_nfs_names_the_cause(tmp_path, code):
+    with mock.patch("fcntl.flock", side_effect=OSError(code, "no lock")):
+        result = cli("import", save(tmp_path / "ads", finished(9, 1)), "--state-dir", tmp_path)
+    assert (result.code, "NFS" in result.err) == (1, True)

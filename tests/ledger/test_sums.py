@@ -1,4 +1,4 @@
-"""Kept sums against a plain scan in this file, after any order of imports, corrections and pruning."""
+"""Rollups against a plain scan in this file, after any order of imports, corrections, refreshes and pruning."""
 
 import os
 import sqlite3
@@ -16,19 +16,18 @@ from condormeter.ledger.opening import open_ledger, read_ledger
 from condormeter.ledger.queries import find_jobs, find_runs
 from condormeter.ledger.recorder import Recorder
 from condormeter.ledger.retention import prune
-from condormeter.ledger.sums.definitions import SUM_TABLES
+from condormeter.ledger.rollups.refreshing import refresh_rollups
+from condormeter.ledger.rollups.subjects import SUBJECTS
 from condormeter.model.runs.evidence import Source
 from condormeter.model.runs.reconcile import Policy
-from condormeter.reports.capacity import capacity_report
-from condormeter.reports.efficiency import efficiency_report
-from condormeter.reports.selection import Selection
-from condormeter.reports.usage import usage_report
+from condormeter.reports.question import Asked, question_class
 from condormeter.settings.ad_options import AdOptions
 from condormeter.settings.sections import Settings
 from condormeter.sources.ads import AdReader
+from condormeter.text import spell
 from dev.made_up import DAY, HOUR, T0, epoch, finished, save
 from dev.stand_in import as_classad
-from tests.helpers import succeed
+from tests.helpers import succeed, without_rollups
 
 OWNERS = ("alice", "bob")
 MOMENTS = st.sampled_from([0, 1800, HOUR, DAY, 31 * DAY]).flatmap(lambda edge: st.integers(edge, edge + 2 * HOUR))
@@ -63,12 +62,13 @@ def test_kept_sums_equal_a_plain_scan(tmp_path_factory, data):
     ads = [ad for cluster in range(1, 6) for ad in data.draw(ads_of_a_job(cluster))]
     since = T0 + data.draw(st.just(0) | MOMENTS)
     until = since + data.draw(st.sampled_from([HOUR, DAY + 1, 31 * DAY, 200 * DAY]))
-    reader, settings, selection = AdReader(AdOptions()), Settings(), Selection(since_time=since, until_time=until)
-    state_dir = tmp_path_factory.mktemp("sums")
+    reader, state_dir = AdReader(AdOptions()), tmp_path_factory.mktemp("sums")
     with open_ledger(state_dir) as ledger:
         ledger.sql.execute("PRAGMA synchronous = OFF")
-        for step in data.draw(st.permutations([*ads, T0 + DAY, T0 + 4 * DAY])):
-            if isinstance(step, int):
+        for step in data.draw(st.permutations([*ads, T0 + DAY, T0 + 4 * DAY, None, None, None])):
+            if step is None:
+                refresh_rollups(ledger)
+            elif isinstance(step, int):
                 prune(ledger, step, [])
             else:
                 source = Source.EPOCH if "EpochWriteDate" in step else Source.HISTORY
@@ -76,12 +76,11 @@ def test_kept_sums_equal_a_plain_scan(tmp_path_factory, data):
 
     with read_ledger(state_dir) as ledger:
         runs, jobs = list(find_runs(ledger, Filter())), list(find_jobs(ledger, Filter()))
-        usage = {row["owner"]: row for row in usage_report(ledger, selection, settings).sections[0].rows}
-        waste = {row["owner"]: row for row in efficiency_report(ledger, selection, settings).sections[0].rows}
-        kept = every_report(ledger, selection, settings)
-        ledger.keeps_sums = False
-        for row, scanned in zip(kept, every_report(ledger, selection, settings), strict=True):
-            assert row == approx(scanned, abs=1e-6)
+    kept = every_report(state_dir, since, until)
+    scanned = every_report(without_rollups(state_dir, state_dir / "copy"), since, until)
+    for name, rows in kept.items():
+        assert rows == [approx(row, abs=1e-6) for row in scanned[name]], name
+    usage, waste = ({row["owner"]: row for row in kept[name, "owner"]} for name in ("usage", "efficiency"))
 
     for owner in OWNERS:
         parts = [(run, share(run, since, until)) for run in runs if run.owner == owner]
@@ -98,24 +97,23 @@ def test_kept_sums_equal_a_plain_scan(tmp_path_factory, data):
         assert (waste.get(owner, {}).get("idle_core_hours") or 0) == approx(idle_seconds / HOUR, abs=1e-6)
 
 
-def every_report(ledger, selection, settings):
-    reports = [
-        usage_report(ledger, selection, settings, ["group", "month"]),
-        usage_report(ledger, selection, settings, ["day"]),
-        efficiency_report(ledger, selection, settings, "batch"),
-        capacity_report(ledger, selection, settings),
-    ]
-
-    def names(row):
-        return [str(row.get(key)) for key in ("day", "month", "owner", "group", "batch")]
-
-    return [row for each in reports for section in each.sections for row in sorted(section.rows, key=names)]
+def every_report(state_dir, since, until):
+    choices = {"usage": ("owner", "group,month", "day", "host"), "efficiency": ("owner", "batch")}
+    choices |= {"capacity": ("day",), "failures": ("cause,batch",), "shares": ("owner",)}
+    found = {}
+    with read_ledger(state_dir) as ledger:
+        for name, by in ((name, by) for name, all_by in choices.items() for by in all_by):
+            question = question_class(name)(since=str(since), until=str(until), by=by)
+            answer = question.ask(Asked(ledger, Settings(), question.selection(Settings())))
+            rows = [row | {"advice": spell(row.get("advice"))} for section in answer.sections for row in section.rows]
+            found[name, by] = rows
+    return found
 
 
 def test_the_benchmarks_filled_ledger_equals_an_imported_one(tmp_path):
     runs = 3 * large_ledger.DAY_RUNS
     large_ledger.fill(tmp_path / "filled", runs)
-    ads = (ad for each in enumerate(large_ledger.shifts_seconds(runs)) for ad in large_ledger.one_day(*each))
+    ads = (ad for copy in enumerate(large_ledger.shifts_seconds(runs)) for ad in large_ledger.one_day(*copy))
     with mock.patch.dict(os.environ, CONDORMETER_POOL_NAME="test"):
         succeed("import", save(tmp_path / "history", *ads), "--state-dir", tmp_path / "imported")
 
@@ -130,5 +128,5 @@ def test_the_benchmarks_filled_ledger_equals_an_imported_one(tmp_path):
 
     for table in ("evidence", "runs", "jobs", "dag_links"):
         assert rows("filled", table) == rows("imported", table), table
-    for table in ("host_evidence", *(each.name for each in SUM_TABLES)):
+    for table in ("host_evidence", *(rollup.name for subject in SUBJECTS for rollup in subject.rollups)):
         assert rows("filled", table) == list(map(approx, rows("imported", table))), table

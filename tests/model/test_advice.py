@@ -1,21 +1,15 @@
 """Advice does no harm, whatever the runs were."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from msgspec import structs
-from pytest import approx
 
-from condormeter.ledger.filters import Filter
 from condormeter.ledger.opening import scratch_ledger
-from condormeter.ledger.revision import Revision
-from condormeter.ledger.sums.reading import stage_open_runs
-from condormeter.ledger.sums.waste import profiles
-from condormeter.ledger.tables import RUNS
+from condormeter.ledger.profiles import job_profile
 from condormeter.model.diagnosis.diagnose import diagnose
-from condormeter.model.diagnosis.profile import Profile
-from condormeter.model.diagnosis.scarcity import Scarcity
+from condormeter.model.diagnosis.finding import Context
+from condormeter.model.diagnosis.profile import Scarcity
 from condormeter.model.facts import Cause, Outcome, Run
-from condormeter.model.runs.reconcile import Policy
 from condormeter.model.units import GIB
 from dev.made_up import T0
 
@@ -50,10 +44,16 @@ def batches(draw):
     return runs
 
 
+@pytest.fixture(scope="module")
+def ledger():
+    with scratch_ledger() as ledger:
+        yield ledger
+
+
 @settings(max_examples=400)
-@given(batches())
-def test_no_suggestion_is_below_what_a_run_needed(runs):
-    for finding in diagnose(Profile.of(runs), Scarcity()):
+@given(runs=batches())
+def test_no_suggestion_is_below_what_a_run_needed(ledger, runs):
+    for finding in diagnose(job_profile(ledger, runs), Context(Scarcity())):
         for run in runs:
             # HTCondor's figures are in whole seconds, so each may be 2 s off.
             assert (finding.suggested_cores or 999) >= (run.cpu_seconds - 2) / (run.executing_seconds + 2)
@@ -63,19 +63,6 @@ def test_no_suggestion_is_below_what_a_run_needed(runs):
                 (finding.suggested_memory_bytes, run.memory_bytes, Cause.OUT_OF_MEMORY),
                 (finding.suggested_disk_bytes, run.disk_bytes, Cause.OUT_OF_DISK),
             ):
-                assert suggested is None or suggested > max(used, run.allocated_memory_bytes * (run.cause == cause))
-
-
-@given(batches())
-def test_the_ledger_adds_up_the_figures_that_the_model_does(runs):
-    with scratch_ledger() as ledger:
-        with ledger.transaction():
-            revision = Revision(ledger, RUNS)
-            revision.replace(1, [], runs, lambda _: True)
-            revision.write()
-        stage_open_runs(ledger, Policy())
-        (stored,) = profiles(ledger, Filter()).values()
-    expected = Profile.of(runs).by_ending
-    assert {ending: structs.asdict(each) for ending, each in stored.by_ending.items()} == {
-        ending: approx(structs.asdict(each)) for ending, each in expected.items()
-    }
+                assert suggested is None or suggested > max(
+                    used, run.allocated_memory_bytes if run.cause == cause else 0
+                )

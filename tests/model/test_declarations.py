@@ -3,17 +3,18 @@
 import gzip
 import json
 import re
+from itertools import islice
 
 import classad2
 import pytest
 
 from condormeter.model.declaration import facts_of, fields_of
 from condormeter.model.facts import Job, Record, Run, Usage
-from condormeter.model.released import RESERVED_NAMES
 from condormeter.model.running.jobs import follow
 from condormeter.model.runs.evidence import AD_FACTS, Source
 from condormeter.model.runs.reconcile import Policy
 from condormeter.settings.ad_options import AdOptions
+from condormeter.settings.sections import FIXED_NAMES
 from condormeter.sources.ad_values import read_values
 from condormeter.sources.ads import AdReader
 from condormeter.sources.pool.queue import FIRST_RUN
@@ -51,7 +52,7 @@ def test_the_shorter_query_for_first_runs_loses_nothing():
     for ad in (ad for ad in recorded_ads("queue") if is_first_run.eval(ad)):
         names = [*reader.first_run_attributes, "ServerTime", "JobStatus", "JobUniverse"]
         projected = classad2.ClassAd({name: ad.lookup(name) for name in names if name in ad})
-        short, whole = (follow(None, reader.read(each, Source.QUEUE), 0, 0, Policy()) for each in (projected, ad))
+        short, whole = (follow(None, reader.read(version, Source.QUEUE), 0, 0, Policy()) for version in (projected, ad))
         assert short == whole
         compared += 1
     assert compared > 100
@@ -59,7 +60,7 @@ def test_the_shorter_query_for_first_runs_loses_nothing():
 
 @pytest.mark.parametrize("fact", AD_FACTS.values(), ids=AD_FACTS)
 def test_a_declared_attribute_reaches_json_influxdb_and_the_manual(tmp_path, influx, database, fact):
-    path = save(tmp_path / "history", finished(100, 50, RequestGPUs=8, **{fact.attribute.name: 3}))
+    path = save(tmp_path / "history", finished(100, 50, RequestGPUs=8, **{"RequestMemory": 3, fact.attribute.name: 3}))
     succeed("import", path, "--state-dir", tmp_path, "--influx-url", influx.url, "--influx-bucket", database)
     for rows in (report("runs", "--state-dir", tmp_path), influx.query(database, "SELECT * FROM condor_run")):
         assert pick(rows, fact.name) == [3 * fact.attribute.factor]
@@ -83,7 +84,7 @@ def test_a_number_that_runs_and_jobs_share_says_how_it_adds_up():
 
 
 def test_a_sites_name_keeps_its_meaning_when_a_release_takes_it(tmp_path, influx, database, monkeypatch):
-    later_names = sorted((facts_of(Run) | facts_of(Job) | facts_of(Usage)).keys() - RESERVED_NAMES)
+    later_names = sorted((facts_of(Run) | facts_of(Job) | facts_of(Usage)).keys() - FIXED_NAMES)
     assert later_names
     monkeypatch.setenv("CONDORMETER_ATTRIBUTES_TEXT_FIELDS", json.dumps(dict.fromkeys(later_names, '"ours"')))
     path = save(tmp_path / "history", finished(100, 50, DiskUsage=5, VacateReasonCode=1004))
@@ -94,3 +95,25 @@ def test_a_sites_name_keeps_its_meaning_when_a_release_takes_it(tmp_path, influx
             influx.query(database, f"SELECT * FROM condor_{name}"),
         ):
             assert {rows[0][key] for key in later_names} == {"ours"}
+
+
+def test_an_ad_that_differs_in_any_attribute_shares_nothing_wrongly_with_the_one_before():
+    options = AdOptions(tags={"kind": "Flavour"}, job_type_attribute="Step")
+    reader = AdReader(options)
+    for ad in islice(recorded_ads("history"), 0, 40, 13):
+        for name in sorted(reader.wanted - {"jobstatus", "clusterid", "procid", "globaljobid"}):
+            for value in (None, 11, 1, "a,b.c", 10**9):
+                other = classad2.ClassAd(str(ad))
+                other[name] = value
+                reader.read(ad, Source.HISTORY)
+                assert reader.read(other, Source.HISTORY) == AdReader(options).read(other, Source.HISTORY), name
+
+
+@pytest.mark.parametrize("parts", ["split(Args)", "{Args}"])
+def test_jobs_do_not_share_a_tag_that_a_list_gives(parts):
+    reader, tags = AdReader(AdOptions(tags={"first": "Parts[0]"})), []
+    for word in ("one", "two"):
+        ad = classad2.ClassAd(finished(100, 50, Args=word))
+        ad["Parts"] = classad2.ExprTree(parts)
+        tags.append(reader.read(ad, Source.HISTORY).tags["first"])
+    assert tags == ["one", "two"]

@@ -13,7 +13,7 @@ def now(tmp_path, *ads):
 
 
 def test_an_earlier_runs_wall_time_is_not_this_runs(tmp_path):
-    earlier = {"RemoteWallClockTime": 234_973.0, "LastRemoteWallClockTime": 234_973.0, "CommittedTime": 0}
+    earlier = {"RemoteWallClockTime": 234_973.0, "LastRemoteWallClockTime": 234_973.0, "QDate": T0 - 240_000}
     row = now(tmp_path, running(71_525, RequestCpus=64, RemoteUserCpu=3_513_339.0, NumShadowStarts=2, **earlier))
     assert pick([row], "wall_seconds", "total_wall_seconds") == [(71_525, 71_525 + 234_973)]
     assert row["cpu_efficiency"] == approx(0.768, abs=5e-4)

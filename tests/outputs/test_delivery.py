@@ -1,17 +1,17 @@
 """A real InfluxDB, behind a stand-in that plays faults and the versions that cannot be had."""
 
 import subprocess
-import time
+import threading
 import urllib.request
 
 import pytest
 
 from condormeter.ledger.opening import open_ledger
-from condormeter.ledger.spool import add_to_spool, oldest_in_spool
+from condormeter.ledger.outbox import add_to_spool, oldest_in_spool
 from condormeter.outputs.influx.backlog import backlog
-from condormeter.outputs.influx.client import Influx as Client
-from condormeter.outputs.influx.client import InfluxUnavailableError
+from condormeter.outputs.influx.lines import Influx as Client
 from condormeter.settings.sections import InfluxSettings
+from condormeter.sources.influx.connection import InfluxUnavailableError
 from dev.made_up import DAY, T0, finished, save
 from dev.servers import Influx, VictoriaMetrics, wait_until
 from tests.helpers import HOSTILE_TEXTS, cli, need, pick, succeed
@@ -33,7 +33,7 @@ def stored(influx, database):
 
 
 @pytest.mark.parametrize(
-    ("status", "cure"),
+    ("status", "fix"),
     [
         (401, "token"),
         (403, "token"),
@@ -45,7 +45,7 @@ def stored(influx, database):
         (400, "refuses every write"),
     ],
 )
-def test_a_failing_server_loses_nothing(send, influx, database, status, cure):
+def test_a_failing_server_loses_nothing(send, influx, database, status, fix):
     def answer(request):
         return (
             (status, {"Location": "/elsewhere"}, b"no")
@@ -55,7 +55,7 @@ def test_a_failing_server_loses_nothing(send, influx, database, status, cure):
 
     with webserver(answer) as (url, requests):
         result = send(url)
-    assert (result.code, cure in result.err) == (1, True), result.err
+    assert (result.code, fix in result.err) == (1, True), result.err
     assert "/elsewhere" not in [request.path for request in requests]
     assert send(influx.url).code == 0
     assert stored(influx, database) == JOBS
@@ -73,12 +73,15 @@ def test_retry_after_is_passed_on():
 def test_a_slow_server_is_given_up_and_tried_again(send, influx, database, monkeypatch):
     def answer(request):
         response = request.forward(influx.url)
-        time.sleep(1 if request.body else 0)
+        if request.body:
+            has_given_up.wait(60)
         return response
 
+    has_given_up = threading.Event()
     monkeypatch.setenv("CONDORMETER_INFLUX_TIMEOUT_SECONDS", "0.5")
     with webserver(answer) as (url, _):
         assert "does not answer" in send(url).err
+        has_given_up.set()
     monkeypatch.delenv("CONDORMETER_INFLUX_TIMEOUT_SECONDS")
     assert (send(influx.url).code, stored(influx, database)) == (0, JOBS)
 
@@ -163,7 +166,7 @@ def test_hostile_text_arrives_as_text(tmp_path, influx, database):
     )
     rows = influx.query(database, "SELECT * FROM condor_run")
     assert set(pick(rows, "batch")) == {
-        "".join(each if each >= " " else " " for each in text[:1024]) for text in HOSTILE_TEXTS
+        "".join(character if character >= " " else " " for character in text[:1024]) for text in HOSTILE_TEXTS
     }
     assert len(set(pick(rows, "group"))) == len(HOSTILE_TEXTS)
 

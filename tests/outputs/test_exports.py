@@ -7,6 +7,8 @@ import pytest
 from pytest import approx
 
 from benchmarks.large_ledger import DAY_RUNS, fill
+from condormeter.ledger.opening import open_ledger
+from condormeter.ledger.retention import prune
 from condormeter.text import iso_time
 from dev.daemon import COMMAND
 from dev.made_up import DAY, HOUR, T0, epoch, finished, save
@@ -22,7 +24,7 @@ def restarted(cluster=1):
 
 
 def messages(directory):
-    """Each record, with its message's header."""
+    """Each record, with its message's header. The sync message comes last."""
     for path in sorted(directory.iterdir()):
         header, _, body = path.read_text().partition("\n")
         for record in body.split("%%")[:-1]:
@@ -40,16 +42,28 @@ def test_apel(tmp_path, monkeypatch):
     for kind in ("job", "job", "summary"):
         result = cli(*export, "--kind", kind, tmp_path / kind)
         assert (result.code, "Job 3.0 on ap is left out: its CPU time is unknown" in result.err) == (3, True)
-        assert ("Job 2.0 on ap is left out: its benchmark" in result.err) == (kind == "job")
-    hostile, job = messages(tmp_path / "job")
+        assert "Job 2.0 on ap is left out: its benchmark" in result.err
+    hostile, job, _ = messages(tmp_path / "job")
     assert hostile["Site"] == "S"
     keys = ("WallDuration", "CpuDuration", "Processors", "ServiceLevel", "StartTime", "EndTime", "MemoryReal")
     assert [float(job[key]) for key in keys] == [4 * HOUR, 50_000, 4, (10 + 3 * 20) / 4, T0, T0 + 5 * HOUR, 5000]
-    _, summary, plain = messages(tmp_path / "summary")
+    _, summary, sync = messages(tmp_path / "summary")
     assert pick([summary], "VO", "NormalisedWallDuration", "NormalisedCpuDuration", "NumberOfJobs") == [
         ("atlas", str(HOUR * 10 + 3 * HOUR * 20), str(10_000 * 10 + 40_000 * 20), "1")
     ]
-    assert pick([plain], "header", "WallDuration") == [("APEL-summary-job-message: v0.2", "60")]
+    assert pick([summary], "NodeCount", "Processors") == [("1", "4")]
+    assert pick([sync], "header", "SubmitHost", "NumberOfJobs") == [("APEL-sync-message: v0.1", "ap", "2")]
+
+
+def test_a_month_that_is_partly_pruned_is_not_exported(tmp_path):
+    ads = [finished(60, 50, n, T0 + 20 * n * DAY, MachineAttrHS06PerSlot0=10) for n in range(1, 4)]
+    succeed("import", save(tmp_path / "ads", *ads), "--state-dir", tmp_path)
+    with open_ledger(tmp_path) as ledger:
+        assert prune(ledger, T0 + 45 * DAY, []) == 2
+    export = "export", "apel", "--site", "S", "--state-dir", tmp_path, tmp_path / "out", "--month"
+    result = cli(*export, "2026-02")
+    assert (result.code, "with smaller ones" in result.err, (tmp_path / "out").exists()) == (1, True, False)
+    succeed(*export, "2026-03")
 
 
 @pytest.mark.parametrize("month", ["2026-13", "November", "2026-01-05", "2199-01"])
@@ -79,7 +93,7 @@ def test_parquet_has_the_reports_rows_and_rewrites_only_changed_months(tmp_path,
     for name in ("runs", "jobs"):
         table = duckdb.sql(f"SELECT * EXCLUDE month FROM '{out}/{name}/*/*.parquet' ORDER BY end_time").to_arrow_table()
         rows = [
-            {key: iso_time(each.timestamp()) if key.endswith("_time") else each for key, each in row.items()}
+            {key: iso_time(value.timestamp()) if key.endswith("_time") else value for key, value in row.items()}
             for row in table.to_pylist()
         ]
         assert rows == list(map(approx, report(name)))
@@ -122,7 +136,7 @@ def test_an_export_of_other_jobs_loses_no_earlier_one(tmp_path):
     apel = "export", "apel", "--site", "S", "--month", "2026-01", "--from", both, tmp_path / "apel"
     for choice in (["--schedd", "ap1"], ["--schedd", "ap2"], ["--group", "mistyped"]):
         succeed(*apel, *choice)
-    assert pick(messages(tmp_path / "apel"), "MachineName") == ["ap1", "ap2"]
+    assert pick(messages(tmp_path / "apel"), "SubmitHost") == ["ap1", "ap1", "ap2", "ap2"], "a job and a sync of each"
     succeed("export", "parquet", "--from", both, tmp_path / "parquet")
     result = cli("export", "parquet", "--from", one, tmp_path / "parquet")
     assert (result.code, "2 rows from another ledger" in result.err) == (1, True)

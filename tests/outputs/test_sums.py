@@ -8,8 +8,9 @@ from urllib.parse import unquote_plus
 
 import pytest
 
+from condormeter.ledger.opening import UNBROKEN_SINCE, open_ledger
 from dev.daemon import COMMAND
-from dev.made_up import DAY, T0, epoch, finished, save
+from dev.made_up import DAY, T0, epoch, event, finished, save
 from dev.servers import Influx
 from dev.stand_in import StandInPool
 from tests.helpers import cli, copy_ledger, pick, report, succeed
@@ -103,8 +104,8 @@ def test_imports_and_a_resend_side_by_side(site):
     with webserver(slowly) as (url, _):
         commands = [["import", site.history(11, 500)], ["import", site.history(501, JOBS)], ["resend"]]
         processes = [
-            subprocess.Popen([*COMMAND, *each, *site.options(url)], stderr=subprocess.PIPE, text=True)
-            for each in commands
+            subprocess.Popen([*COMMAND, *command, *site.options(url)], stderr=subprocess.PIPE, text=True)
+            for command in commands
         ]
         messages = "".join(process.communicate()[1] for process in processes)
     assert ([process.returncode for process in processes], "daemon" in messages) == ([0, 0, 0], False), messages
@@ -128,7 +129,10 @@ def test_a_failing_query_holds_back_sums_and_nothing_else(site, monkeypatch, fai
     site.take(1, 900)
     shutil.rmtree(site.state_dir)
     monkeypatch.setenv("CONDORMETER_INFLUX_TIMEOUT_SECONDS", "2.5")
-    with webserver(lambda each: fail() if "/query" in each.path else each.forward(site.influx.url)) as (url, _):
+    with webserver(lambda request: fail() if "/query" in request.path else request.forward(site.influx.url)) as (
+        url,
+        _,
+    ):
         result = site.take(851, JOBS, url)
     assert (result.code, "runs and jobs were sent, but hourly and daily sums" in result.err) == (1, True)
     assert [jobs for jobs, _ in site.totals()] == [JOBS, 900, 900]
@@ -144,7 +148,7 @@ def test_a_server_that_refuses_long_queries_is_read_in_pieces(site):
     def answer(request):
         """As InfluxDB 3 Core does, it counts only the stretches that have data."""
         if span := re.search(r"time >= (\d+) AND time < (\d+)", unquote_plus(request.path)):
-            first, stop = (int(each) // 10**9 for each in span.groups())
+            first, stop = (int(group) // 10**9 for group in span.groups())
             if min(stop, T0 + 5 * DAY) - max(first, T0 - 5 * DAY) > 3 * DAY:
                 return fail_inside_a_200()
         return request.forward(site.influx.url)
@@ -230,3 +234,61 @@ def test_points_that_are_read_back_find_their_jobs(site, ads):
     site.assert_whole(3)
     take(site, *ads)
     site.assert_whole(3)
+
+
+def test_a_lost_ledger_with_another_pool_tag_doubles_nothing(site, monkeypatch):
+    monkeypatch.setenv("CONDORMETER_POOL_NAME", "old name")
+    site.take(1, 600)
+    shutil.rmtree(site.state_dir)
+    monkeypatch.setenv("CONDORMETER_POOL_NAME", "new")
+    site.take(401, JOBS)
+    site.assert_whole()
+
+
+def test_another_pools_schedd_of_the_same_name_is_left_alone(site, monkeypatch):
+    for name, first, last in (("north", 1, 400), ("south", 401, JOBS)):
+        monkeypatch.setenv("CONDORMETER_POOL_NAME", name)
+        site.state_dir = site.directory / name
+        site.take(first, last)
+    site.assert_whole()
+    assert len(report("jobs", "--state-dir", site.state_dir)) == 600
+
+
+@pytest.mark.parametrize("logs_come_first", [True, False])
+def test_logs_without_a_schedd_are_not_doubled_after_a_lost_ledger(site, logs_come_first):
+    times = [
+        (n, code, T0 + age) for n in range(1, 21) for code, age in ((0, 0), (1, n * 60), (5, n * 60 + WALL_SECONDS))
+    ]
+    (log := site.directory / "log").write_text("".join(event(code, time, n) for n, code, time in times))
+    for path in [log, site.history(1, 20)][:: 1 if logs_come_first else -1]:
+        shutil.rmtree(site.state_dir, ignore_errors=True)
+        succeed("import", path, *site.options())
+    site.assert_whole(20)
+
+
+def test_a_lost_ledger_doubles_nothing_of_a_renamed_schedd(site):
+    site.take(1, 20)
+    shutil.rmtree(site.state_dir)
+    with StandInPool("renamed") as pool:
+        pool.time = T0 + DAY
+        pool.schedds["renamed"].retire(
+            *(finished(WALL_SECONDS, 300, n, T0 + n * 60, Owner=f"user{n % 3}") for n in range(11, 31))
+        )
+        with pool.daemon(site.state_dir, influx={"url": site.influx.url, "bucket": site.database}) as daemon:
+            daemon.run_once()
+    site.assert_whole(30)
+
+
+def test_a_change_of_permissions_is_no_restore(site):
+    def unbroken_since():
+        with open_ledger(site.state_dir) as ledger:
+            return UNBROKEN_SINCE.get(ledger)
+
+    site.take(1, 10)
+    before = unbroken_since()
+    subprocess.run(["chmod", "-R", "g+rwX", site.state_dir], check=True)
+    assert unbroken_since() == before
+    subprocess.run(["cp", "-a", site.state_dir, site.directory / "backup"], check=True)
+    site.take(11, 20)
+    subprocess.run(["cp", "-aT", site.directory / "backup", site.state_dir], check=True)
+    assert unbroken_since() > before

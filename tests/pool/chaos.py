@@ -12,13 +12,13 @@ from contextlib import suppress
 
 import psutil
 
-from dev.daemon import COMMAND, Daemon, unpack_first_release
+from dev.daemon import COMMAND, RELEASES, Daemon, unpack_release
 from dev.pool import AP1, AP2, Pool
 from dev.servers import Influx, wait_until
 from tests.helpers import copy_ledger
 from tests.pool.tally import tally
 
-BATCH_JOBS = 50
+BATCH_JOBS, FORGED_EVERY = 50, 11
 
 
 class Chaos:
@@ -38,20 +38,37 @@ class Chaos:
             description = (
                 f"universe = {universe}\nexecutable = /bin/true\ntransfer_executable = false\nqueue {BATCH_JOBS}"
             )
+            # Earlier releases believed any ad.
+            is_forged = self._is_upgraded and batch % FORGED_EVERY == FORGED_EVERY - 1
+            description = f"hold = {is_forged}\n{description}"
             first = self.pool.run("condor_submit", "-terse", "-name", schedd, user=owner, stdin=description)
-            self.submitted.update((schedd, f"{first.split('.')[0]}.{proc}") for proc in range(BATCH_JOBS))
+            cluster = first.split(".")[0]
+            self.submitted.update((schedd, f"{cluster}.{proc}") for proc in range(BATCH_JOBS))
+            if is_forged:
+                self._forge(schedd, owner, cluster, universe)
             if batch % 2:
                 wait_until(lambda: self._queued() < 6 * BATCH_JOBS, "room in the queue", 300)
         wait_until(lambda: not self._queued(), "the last jobs", 300)
+
+    def _forge(self, schedd, owner, cluster, universe):
+        """A held batch takes the id of another job, and claims to run elsewhere or on no cores."""
+        borrowed = self.pool.run("condor_history", "-name", schedd, "-limit", 1, "-af", "GlobalJobId").strip()
+        claims = ["RoutedToJobId", '"1.0"', "MachineAttrCpus0", 0] if universe == "vanilla" else []
+        self.pool.run("condor_qedit", "-name", schedd, cluster, "GlobalJobId", f'"{borrowed}"', *claims, user=owner)
+        self.pool.run("condor_release", "-name", schedd, cluster, user=owner)
+        self.figures["forged jobs"] += BATCH_JOBS
 
     def _queued(self):
         return sum(
             len(self.pool.run("condor_q", "-all", "-name", name, "-af", "ProcId").split()) for name in (AP1, AP2)
         )
 
-    def begin_with_first_release(self):
-        source = unpack_first_release(self.directory / "1.0.0")
-        self.daemon.environment = self._present_release | {"PYTHONPATH": str(source)}
+    def take_release(self, number):
+        """After the last of the earlier releases comes the present code."""
+        self.daemon.environment = self._present_release
+        if number < len(RELEASES):
+            source = unpack_release(self.directory / f"release{number}", RELEASES[number])
+            self.daemon.environment = self._present_release | {"PYTHONPATH": str(source)}
 
     @property
     def _is_upgraded(self):
@@ -69,9 +86,9 @@ class Chaos:
         wait_until(lambda: not any(map(is_alive, workers)), "the workers to die with the daemon", 10, 0.05)
         faults_so_far = self.figures["restores"] + self.figures["losses"]
         if not self._is_upgraded:
-            if done > 0.15:
-                daemon.environment = self._present_release
+            if done > 0.07 * (self.figures["upgrades"] + 1):
                 self.figures["upgrades"] += 1
+                self.take_release(self.figures["upgrades"])
         elif faults_so_far < min(ledger_faults, int(done * (ledger_faults + 1))) and self._backup:
             self._replace_ledger(is_lost=faults_so_far % 2)
         daemon.start()
@@ -155,7 +172,7 @@ def play(directory, *, seed, vanilla_every, jobs, kills, outages, rotations, imp
             ("imports", chaos.import_files, lambda: figures["whole imports"] >= imports),
         ]
         if upgrades:
-            chaos.begin_with_first_release()
+            chaos.take_release(0)
         daemon.start()
         try:
             with ThreadPoolExecutor(len(faults)) as threads:
@@ -164,8 +181,8 @@ def play(directory, *, seed, vanilla_every, jobs, kills, outages, rotations, imp
                     chaos.feed(vanilla_every)
                 finally:
                     chaos.is_fed.set()
-                for each in running:
-                    each.result()
+                for job in running:
+                    job.result()
         finally:
             daemon.kill()
         daemon.once()

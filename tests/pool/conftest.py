@@ -47,7 +47,7 @@ def _play(version, influx, directory):
             daemon.await_polls(AP1, 4)
             daemon.await_polls(AP2, 1)
             wait_until(lambda: daemon.metric("backlog_points") == 0, "delivery")
-            loaded = [each.path for each in psutil.Process(daemon.process.pid).memory_maps()]
+            loaded = [memory_map.path for memory_map in psutil.Process(daemon.process.pid).memory_maps()]
 
         def points(measurement, batch=None):
             condition = f"WHERE batch = '{batch}'" if batch else ""

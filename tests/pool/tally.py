@@ -6,7 +6,9 @@ from collections import Counter
 from dev.made_up import DAY, HOUR
 
 SUMS = {"condor_usage_hourly": HOUR, "condor_usage_daily": DAY}
-_VALUE = re.compile(r'(?m)^(JobRunCount|CompletionDate|JobCurrentStartDate|EpochWriteDate|GlobalJobId) = "?([^"\n]+)')
+_VALUE = re.compile(
+    r'(?m)^(JobRunCount|CompletionDate|JobCurrentStartDate|EpochWriteDate|ClusterId|ProcId) = "?([^"\n]+)'
+)
 
 
 def tally(pool, influx, submitted):
@@ -36,24 +38,29 @@ def tally(pool, influx, submitted):
         "lost": len(submitted - jobs.keys()) + len(submitted - {(run["schedd"], run["job_id"]) for run in runs}),
         "doubled": jobs.total() - len(jobs) + len(jobs.keys() - submitted),
         "runs beyond HTCondor's count": sum(run["attempts"] for run in runs)
-        - sum(int(each["JobRunCount"]) for each in records),
+        - sum(int(record["JobRunCount"]) for record in records),
         "mistimed": _mistimed(runs, epochs),
         "wrong sums": wrong_sums,
     }
 
 
 def _records(pool, pattern):
-    texts = (path.read_text() for path in pool.directory.glob(pattern))
-    return [dict(_VALUE.findall(record)) for text in texts for record in text.split("\n*** ")[:-1]]
+    return [
+        dict(_VALUE.findall(record), schedd=f"{path.parent.name}@pool.test")
+        for path in pool.directory.glob(pattern)
+        for record in path.read_text().split("\n*** ")[:-1]
+    ]
 
 
 def _mistimed(runs, epochs):
     """The shadow's record is the truth here, as a frozen schedd books a run's end only once it wakes."""
     found = {(run["schedd"], run["job_id"], run["start_time"]): run["end_time"] for run in runs}
     expected = {
-        (*each["GlobalJobId"].split("#")[:2], int(each["JobCurrentStartDate"])): int(each["EpochWriteDate"])
-        for each in epochs
-        if "JobCurrentStartDate" in each  # Other records are of transfers.
+        (epoch["schedd"], "{ClusterId}.{ProcId}".format(**epoch), int(epoch["JobCurrentStartDate"])): int(
+            epoch["EpochWriteDate"]
+        )
+        for epoch in epochs
+        if "JobCurrentStartDate" in epoch  # Other records are of transfers.
     }
     assert expected
     return [(key, found.get(key), end) for key, end in expected.items() if abs(found.get(key, 0) - end) > 1]
@@ -61,7 +68,7 @@ def _mistimed(runs, epochs):
 
 def _expected_sums(records, runs, length):
     """By the period's start and the field. Jobs are the history's; runs are shared out over time as documented."""
-    sums = Counter((int(each["CompletionDate"]) // length * length, "jobs") for each in records)
+    sums = Counter((int(record["CompletionDate"]) // length * length, "jobs") for record in records)
     for run in runs:
         start, end = run["start_time"], run["end_time"]
         sums[end // length * length, "runs"] += run["attempts"]

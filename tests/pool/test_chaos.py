@@ -20,7 +20,7 @@ LONG = {
     "imports": 10,
     "restores": 3,
     "losses": 3,
-    "upgrades": 1,
+    "upgrades": 2,
 }
 
 
@@ -32,5 +32,6 @@ def test_nothing_is_lost_or_doubled(tmp_path, size, vanilla_every):
     figures = chaos.play(tmp_path, seed=1, vanilla_every=vanilla_every, **size)
     print(figures)
     assert all(figures[name] >= least for name, least in size.items())
+    assert figures["forged jobs"] >= size["jobs"] / 15
     assert [figures[name] for name in ("lost", "doubled", "runs beyond HTCondor's count", "gaps")] == [0] * 4
     assert (figures["wrong sums"], figures["mistimed"]) == ([], [])

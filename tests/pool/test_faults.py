@@ -72,7 +72,7 @@ def test_repeated_late_and_unreadable_records_hide_nothing(make, history, influx
     history(range(120, 125))
     history([112])  # The very record at which the next read would stop.
     history([125], start=T0 - 999_999)
-    history([126], GlobalJobId=7)
+    history([126], GlobalJobId=7, ClusterId=None)
     history(range(127, 130))
     done = daemon.once()
     assert clusters(daemon) == [*range(100, 126), *range(127, 130)]
@@ -86,11 +86,14 @@ def test_repeated_late_and_unreadable_records_hide_nothing(make, history, influx
     assert influx.query(database, "SELECT count(job_id) FROM condor_run")[0]["count"] == 29
 
 
-def test_a_backlog_is_read_in_slices(make, history):
-    history(range(100, 800))
-    daemon = make(condor_history_slice_records=100)
+@pytest.mark.parametrize("records", [700, 1300], ids=["one census", "a census of each half"])
+def test_a_backlog_is_read_in_slices(make, history, records):
+    ended = list(range(100, 100 + records))
+    # Jobs end roughly in the order of their ids, but one of the first ends last, and one of the last ends first.
+    history([ended[-1], *ended[1:-1], ended[0]])
+    daemon = make(condor_history_slice_records=100, condor_workers=1)
     daemon.once()
-    assert clusters(daemon) == list(range(100, 800))
+    assert clusters(daemon) == ended
 
 
 def test_a_rotation_that_outruns_the_daemon_is_a_gap_until_it_is_imported(make, history, pool, tmp_path):
@@ -102,20 +105,20 @@ def test_a_rotation_that_outruns_the_daemon_is_a_gap_until_it_is_imported(make, 
     history(range(120, 130))
     (gap,) = gap_events(daemon.once())
     assert (gap["cause"], gap["span"]) == ("rotation", "2026-01-01T00:03:29Z to 2026-01-01T00:03:40Z")
-    assert "MAX_HISTORY_LOG" in gap["cure"]
+    assert "MAX_HISTORY_LOG" in gap["fix"]
     assert "Incomplete" in daemon.command("report", "usage").stdout
     assert "Gaps filled: 1" in daemon.command("import", tmp_path / "history.old", pool.directory / "ap1/history").stderr
     assert (clusters(daemon), gap_events(daemon.once())) == (list(range(100, 130)), [])
     assert "Incomplete" not in daemon.command("report", "usage").stdout
 
 
-def test_the_scan_limit_is_a_gap_with_its_cure(make, history):
+def test_the_scan_limit_is_a_gap_with_its_fix(make, history):
     daemon = make()
     history(range(100, 110), AP2)
     daemon.once()
     history(range(110, 400), AP2)
     (gap,) = gap_events(daemon.once())
-    assert (gap["cause"], "HISTORY_HELPER_MAX_HISTORY" in gap["cure"]) == ("scan_limit", True)
+    assert (gap["cause"], "HISTORY_HELPER_MAX_HISTORY" in gap["fix"]) == ("scan_limit", True)
     assert "serves only the newest 150 records" in daemon.command("check").stdout
 
 

@@ -6,10 +6,11 @@ from functools import partial
 import pytest
 from pytest import approx
 
-from condormeter.outputs.influx import schema
+from condormeter.model import measurements
+from condormeter.model.facts import SIZING_FACTS
+from condormeter.model.measurements import FIELD_TYPES
 from condormeter.outputs.influx.dashboards import expand
 from condormeter.outputs.influx.lines import LineWriter
-from condormeter.outputs.influx.schema import FIELD_TYPES
 from dev.made_up import DAY, HOUR, T0, epoch, finished, save
 from dev.pool import AP1, AP2
 from tests.helpers import ROOT, pick, report, succeed
@@ -50,14 +51,21 @@ def test_queue_panels(ask, busy):
         ("overview", "Jobs by status", "running_jobs idle_jobs held_jobs suspended_jobs"),
         ("overview", "Owners now", "running_jobs running_cores idle_jobs held_jobs"),
         ("efficiency", "Jobs that break a rule", "low_efficiency_jobs stalled_jobs overuse_jobs"),
-        ("waste", "Memory held and used", "running_memory_bytes used_memory_bytes waiting_memory_bytes"),
+        ("waste", "Memory allocated and used", "running_memory_bytes used_memory_bytes waiting_memory_bytes"),
         ("owner", "Cores", "running_cores idle_cores held_cores"),
     ):
         # The window opens earlier, to show that many polls do not add up.
         shown = ask(board, title, interval_seconds=DAY, **window | {"first_time": window["first_time"] - 20})
         assert {key: sum(shown[key]) for key in keys.split()} == {key: total(points, key) for key in keys.split()}
     assert ask("capacity", "Waiting cores", **window)["waiting_cores"] == [total(points, "idle_cores")]
-    assert ask("overview", "CPU efficiency now", **window)["efficiency"] == [approx(efficiency)]
+    used, measured = (
+        total(points, recent) + total(points, once)
+        for recent, once in (
+            ("recent_used_cores", "once_read_used_cores"),
+            ("recent_measured_cores", "once_read_cores"),
+        )
+    )
+    assert ask("overview", "CPU efficiency now", **window)["efficiency"] == [approx(used / measured)]
     assert ask("overview", "CPU efficiency by schedd", **window)["efficiency"] == [approx(efficiency)]
     (bob,) = (row for row in points if row["owner"] == "bob")
     assert ask("efficiency", "CPU efficiency by group", owner="bob", **window)["efficiency"] == [
@@ -104,8 +112,9 @@ def test_roll_up_panels_equal_the_reports(ask, rolled_up):
         ),
         ("accounting", "Core-hours by group", "core_hours", total(usage, "core_hours")),
         ("accounting", "Estimated energy by group", "energy_wh", total(usage, "energy_wh")),
+        ("accounting", "Core time by owner", "runs", total(usage, "runs")),
         ("accounting", "Usage by owner", "hs06_hours", total(usage, "hs06_hours")),
-        ("accounting", "Lost core-hours", "evicted_core_hours", total(usage, "evicted_core_hours")),
+        ("accounting", "Badput core-hours", "evicted_core_hours", total(usage, "evicted_core_hours")),
         ("owner", "CPU efficiency of ended runs", "efficiency", efficiency),
         (
             "efficiency",
@@ -154,7 +163,11 @@ def test_every_panel_and_variable_is_tested(played_25, influx):
     assert [title for _, title in PANELS if f'"{title}"' not in source] == []
     expected = {"pool": {"test"}, "schedd": {AP1, AP2}, "group": {"none", "physics"}, "owner": {"alice", "bob"}}
     for board in BOARDS.values():
-        queries = {each["name"]: each["query"] for each in board["templating"]["list"] if each["type"] == "query"}
+        queries = {
+            variable["name"]: variable["query"]
+            for variable in board["templating"]["list"]
+            if variable["type"] == "query"
+        }
         values = {
             name: influx.query(played_25.database, expand(query, time.time() - DAY, time.time(), HOUR))
             for name, query in queries.items()
@@ -172,16 +185,15 @@ def test_alert_rules(played_25, influx, database, ask):
         values = [fields.get(field.name, field.type()) for field in measurement.fields]
         influx.write(database, LineWriter(measurement).line(tags, values, at * 10**9))
 
-    write(schema.QUEUE, ("p", "s", "alice", None), low_efficiency_jobs=3)
-    write(schema.QUEUE, ("p", "s", "bob", None), stalled_jobs=1)
-    write(schema.HEALTH, ("p", "down"), up=0)
-    write(schema.HEALTH, ("p", "forgetful"), up=1, open_gaps=1)
-    write(schema.ALERT, ("p", "s", "bob", None), firing=1, batch="b")
-    write(schema.QUEUE, ("p", "s", "carol", None), excess_memory_jobs=1)
+    write(measurements.ALERT, ("p", "s", "alice", None), firing=1, rules="low_efficiency", batch="b")
+    write(measurements.HEALTH, ("p", "down"), up=0)
+    write(measurements.HEALTH, ("p", "forgetful"), up=1, open_gaps=1)
+    write(measurements.ALERT, ("p", "s", "bob", None), firing=1, rules="stalled", batch="b")
+    write(measurements.ALERT, ("p", "s", "carol", None), firing=1, rules="excess_memory", batch="b")
     for owner, rules in (("dave", "failing restarts"), ("erin", "holds")):
-        write(schema.ALERT, ("p", None, owner, None), T0 + 1, firing=1, rules=rules, batch="c")
-    write(schema.ALERT, ("p", None, "frank", None), T0 + 1, firing=1, rules="holds", silenced=1, batch="c")
-    write(schema.WAITING_HOURLY, ("p", "s"), waiting_cores=7)
+        write(measurements.ALERT, ("p", None, owner, None), T0 + 1, firing=1, rules=rules, batch="c")
+    write(measurements.ALERT, ("p", None, "frank", None), T0 + 1, firing=1, rules="holds", silenced=1, batch="c")
+    write(measurements.WAITING_HOURLY, ("p", "s"), waiting_cores=7)
     assert firing(database, T0 + 60) == {
         ("Low efficiency", "alice"),
         ("Stalled jobs", "bob"),
@@ -191,7 +203,7 @@ def test_alert_rules(played_25, influx, database, ask):
         ("Schedd not polled", "down"),
         ("History gap", "forgetful"),
     }
-    assert ask("efficiency", "Alerts now", T0, T0 + 60, database=database)["batch"] == ["c", "c", "c", "b"]
+    assert ask("efficiency", "Alerts now", T0, T0 + 60, database=database)["batch"] == [*"cccbbb"]
     assert ask("capacity", "Demand against capacity", T0, T0 + 60, database=database)["waiting_cores"] == [7]
 
 
@@ -234,25 +246,25 @@ def test_a_month_equals_the_report_also_after_a_late_import(ask, influx, databas
 
 
 def test_the_schema_declares_exactly_what_is_written(played_25, influx, rolled_up):
-    # The scenario has no GPU, signal, carbon figure, alert, refused write or change of hour; other tests write those.
+    # The scenario has no doubt, GPU, signal, carbon figure, alert, refused write or change of hour.
     unwritten = {"gpu_usage", "gpu_memory_bytes", "requested_gpus", "exit_signal", "co2_grams", "superseded", "error"}
-    unwritten |= {"gpu_efficiency", "measured_gpu_seconds", "used_gpu_seconds"}
-    elsewhere = {schema.ALERT, schema.PROBE, schema.WAITING_HOURLY}
+    unwritten |= {"doubt", "gpu_efficiency", "measured_gpu_seconds", "used_gpu_seconds", *SIZING_FACTS}
+    elsewhere = {measurements.HOLDS, measurements.ALERT, measurements.PROBE, measurements.WAITING_HOURLY}
     names = set(pick(influx.query(played_25.database, "SHOW MEASUREMENTS"), "name"))
     assert (
-        {each.name for each in schema.MEASUREMENTS if each not in elsewhere}
+        {measurement.name for measurement in measurements.MEASUREMENTS if measurement not in elsewhere}
         <= names
-        <= {each.name for each in schema.MEASUREMENTS}
+        <= {measurement.name for measurement in measurements.MEASUREMENTS}
     )
-    for each in (each for each in schema.MEASUREMENTS if each.name in names):
+    for measurement in (known for known in measurements.MEASUREMENTS if known.name in names):
         fields = dict(
-            pick(influx.query(played_25.database, f"SHOW FIELD KEYS FROM {each.name}"), "fieldKey", "fieldType")
+            pick(influx.query(played_25.database, f"SHOW FIELD KEYS FROM {measurement.name}"), "fieldKey", "fieldType")
         )
         assert fields == {
             field.name: FIELD_TYPES[field.type]
-            for field in each.fields
+            for field in measurement.fields
             if field.name in fields or field.name not in unwritten
         }
-        assert set(pick(influx.query(played_25.database, f"SHOW TAG KEYS FROM {each.name}"), "tagKey")) - {
+        assert set(pick(influx.query(played_25.database, f"SHOW TAG KEYS FROM {measurement.name}"), "tagKey")) - {
             "project"
-        } == set(each.tags)
+        } == set(measurement.tags)

@@ -22,7 +22,7 @@ def pool():
         yield pool
 
 
-def test_without_a_token_check_names_the_cure(pool, tmp_path):
+def test_without_a_token_check_names_the_fix(pool, tmp_path):
     daemon = Daemon(tmp_path, pool.address)
     done = daemon.command("check")
     assert (done.returncode, "FAIL  collector" in done.stdout, "condor.token_file" in done.stdout) == (1, True, True)

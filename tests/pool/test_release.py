@@ -6,8 +6,10 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 import tomllib
 from itertools import chain
+from pathlib import Path
 
 import pytest
 
@@ -23,7 +25,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **options)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    assert done.returncode == 0, done.stdout[-30_000:] + done.stderr[-3000:]
     return done.stdout
 
 
@@ -50,7 +52,7 @@ def assert_it_works(programs, pool, influx, database, directory):
         ("one", "completed")
     ]
     assert len(influx.query(database, "SELECT job_id FROM condor_running")) >= 3
-    assert "data-chart=" in (directory / "page.html").read_text()
+    assert '<figure class="chart' in (directory / "page.html").read_text()
     assert re.fullmatch(r"condormeter \d+\.\d+\.\d+\n", run(programs / "condormeter", "--version"))
     completing = {"_CONDORMETER_COMPLETE": "complete_bash", "COMP_WORDS": "condormeter report eff", "COMP_CWORD": "2"}
     assert run(programs / "condormeter", env=os.environ | completing) == "efficiency\n"
@@ -69,26 +71,27 @@ def test_installing(source, pool, influx, database, tmp_path):
     )
 
 
-def test_the_lowest_versions(pool, influx, database, tmp_path):
+@pytest.fixture
+def open_directory():
+    """Some tests act as another user, who cannot enter pytest's directories."""
+    with tempfile.TemporaryDirectory() as directory:
+        Path(directory).chmod(0o755)
+        yield Path(directory)
+
+
+def test_the_lowest_versions(pool, influx, database, tmp_path, open_directory):
     lowest = [
-        each.replace(">=", "==").split(",")[0]
-        for each in chain(PROJECT["dependencies"], *map(PROJECT["optional-dependencies"].get, ("notify", "parquet")))
+        requirement.replace(">=", "==").split(",")[0]
+        for requirement in chain(
+            PROJECT["dependencies"], *map(PROJECT["optional-dependencies"].get, ("notify", "parquet"))
+        )
     ]
-    programs = install(tmp_path / "venv", f"{ROOT}[dev]", *lowest)
+    programs = install(open_directory / "venv", f"{ROOT}[dev]", *lowest)
     assert_it_works(programs, pool, influx, database, tmp_path)
-    run(
-        programs / "python",
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        "--ignore=tests/pool",
-        "tests",
-        "tests/pool/test_faults.py",
-        "tests/pool/test_locked_pool.py",
-        cwd=ROOT,
-    )
+    for chosen in ("--ignore=tests/pool", "tests/pool/test_faults.py tests/pool/test_locked_pool.py"):
+        run(
+            programs / "python", "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *chosen.split(), cwd=ROOT
+        )
 
 
 def test_the_dockerfile_and_the_compose_file_are_valid(tmp_path):

@@ -97,7 +97,9 @@ def test_each_alert_reaches_those_who_can_act(routed):
     def firing(titles):
         # The sound jobs of the batch "eaten" are light, to spare the machine.
         return sorted(
-            each for each in titles if each.startswith("FIRING") and each != "FIRING low_efficiency: bob, batch eaten"
+            title
+            for title in titles
+            if title.startswith("FIRING") and title != "FIRING low_efficiency: bob, batch eaten"
         )
 
     assert firing(routed.times) == own["admin"]
@@ -125,7 +127,7 @@ def test_grafanas_rules_and_panels_see_the_same(routed, influx):
         ("Bad host", "test"),
     }
     shown = partial(panel_values, influx, routed.database, "waste", interval_seconds=1000 * DAY)
-    gpus = shown("GPUs held and used")
+    gpus = shown("GPUs allocated and used")
     assert (gpus["running_gpus"], gpus["used_gpus"]) == ([5], [approx(0.98, abs=0.25)])
     by_owner = shown("GPU efficiency by owner")
     assert dict(zip(by_owner["owner"], by_owner["efficiency"], strict=True)) == approx(

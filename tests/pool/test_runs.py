@@ -49,7 +49,9 @@ def executed_runs(played, name):
     # After its shadow is killed, a job may be matched to its old slot, which is still busy.
     starts = pick(played.pool.clocks(name), "start")
     return [
-        run for run in runs if name != "orphaned" or any(run["start_time"] <= each < run["end_time"] for each in starts)
+        run
+        for run in runs
+        if name != "orphaned" or any(run["start_time"] <= start < run["end_time"] for start in starts)
     ]
 
 
@@ -148,7 +150,7 @@ def test_no_live_sample_shows_an_earlier_runs_cpu(played):
         clocks = played.pool.clocks(name)
         for sample in played.points("condor_running", name):
             began = sample["time"] / 1e9 - sample["wall_seconds"]
-            clock = min(clocks, key=lambda each, began=began: abs(each["start"] - began))
+            clock = min(clocks, key=lambda clock, began=began: abs(clock["start"] - began))
             if sample["cpu_seconds"] is not None:
                 judged += clock is not clocks[0]
                 share = min(1, (sample["wall_seconds"] + 2) / clock["wall"]) if name != "suspended" else 1
@@ -283,7 +285,7 @@ def test_the_print_format_shows_the_current_run(played):
     (clock,), (evicted, restarted) = played.pool.clocks("efficient"), played.pool.clocks("evicted")
     *_, efficiency = shown("efficient", clock)
     assert int(efficiency.rstrip("%")) == approx(100 * clock["cpu"] / clock["wall"], abs=15)
-    assert any(each.endswith("%") for each in shown("evicted", evicted))
+    assert any(cell.endswith("%") for cell in shown("evicted", evicted))
     assert "-" in set(shown("evicted", restarted)) <= {"-", "0%", "1%"}
 
 

@@ -108,7 +108,7 @@ def test_gpu_use_is_what_the_monitor_reported_and_the_panels_agree(troubled, inf
         row["wall_seconds"] * (row["allocated_memory_bytes"] - row["memory_bytes"]) for row in ended
     )
     assert idle == [approx(idle_byte_seconds / 2**30 / 3600)]
-    lost = panel_values(influx, troubled.database, "waste", "Core-hours lost, by cause", interval_seconds=10**8)
+    lost = panel_values(influx, troubled.database, "waste", "Badput core-hours, by cause", interval_seconds=10**8)
     by_cause = dict(pick(troubled.daemon.report("failures"), "cause", "lost_core_hours"))
     assert lost["out_of_memory"] == [approx(by_cause["out_of_memory"])]
     assert troubled.query("SELECT max(running_gpus) FROM condor_queue")[0]["max"] == 6
@@ -128,10 +128,12 @@ def test_causes_and_disk_reach_influxdb(troubled):
 def test_a_researcher_without_the_ledger_asks_the_pool(troubled):
     address, ledger = ("--pool", troubled.pool.address), ("--state-dir", troubled.daemon.state_dir)
     for name in ("runs", "jobs"):
-        asked, recorded = (sorted(pick(report(name, *each), "job_id", "wall_seconds")) for each in (address, ledger))
+        asked, recorded = (
+            sorted(pick(report(name, *source), "job_id", "wall_seconds")) for source in (address, ledger)
+        )
         assert asked == recorded
         assert len(asked) >= 7
     assert report("efficiency", *address, "--by", "batch")[0]["batch"] == "idle-gpus"
-    causes = set(pick(report("failures", *address, "--by", "batch"), "batch", "cause"))
+    causes = set(pick(report("failures", *address, "--by", "batch,cause"), "batch", "cause"))
     assert {("memory", "out_of_memory"), ("no-input", "input_transfer")} <= causes
     assert "No finished job" not in succeed("report", "running", *address, "--owner", "alice").out

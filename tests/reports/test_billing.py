@@ -1,9 +1,12 @@
 """Bills and group trees, against arithmetic."""
 
+import json
+
 import pytest
 from pytest import approx
 
 from dev.made_up import DAY, HOUR, T0, epoch, finished, running, save
+from dev.stand_in import StandInPool
 from tests.helpers import cli, pick, report, succeed, unix
 
 PRICES = """
@@ -55,7 +58,7 @@ def test_a_run_is_split_at_a_change_of_price_and_of_daylight_saving_time(source)
 def test_rows_add_up_to_the_cent(source):
     place = source(*(finished(1000, 900, n, Owner=f"user{n}") for n in range(1, 31)))
     costs = pick(report("usage", *place), "cost")
-    assert sum(round(each * 100) for each in costs) == round(30 * 1000 / HOUR * 0.02 * 100) == 17
+    assert sum(round(cost * 100) for cost in costs) == round(30 * 1000 / HOUR * 0.02 * 100) == 17
     assert "Total: 0.17." in succeed("report", "usage", *place).out
 
 
@@ -85,12 +88,15 @@ def test_group_trees(source):
     assert idle == {"phys.students": 0.4, "phys.theory": 199 * 0.02, "phys": 99 * 0.02}
 
 
-@pytest.mark.parametrize(("is_charged", "cost"), [("true", 3.2), ("false", 1.2)])
+@pytest.mark.parametrize(("is_charged", "cost"), [("true", 3.8), ("false", 1.8)])
 def test_runs_that_the_site_lost(source, is_charged, cost):
     ads = [epoch(100 * HOUR, 0, 1, VacateReasonCode=1019), finished(50 * HOUR, 0, 2, ExitCode=1)]
-    ads.append(epoch(10 * HOUR, 0, 3, VacateReasonCode=1004))
+    # An owner's condor_vacate_job gives 1022, and on HTCondor 23 no code at all.
+    ads += [epoch(10 * HOUR, 0, 3, VacateReasonCode=1004), epoch(10 * HOUR, 0, 4, VacateReasonCode=1022)]
+    ads.append(epoch(10 * HOUR, 0, 5, LastVacateTime=T0 + 10 * HOUR))
+    ads.append(finished(10 * HOUR, 0, 6, JobStatus=3, CompletionDate=None, RemoveReason="failed to reconnect"))
     place = source(*ads, settings=f"{PRICES}[billing]\ncharge_lost_runs = {is_charged}")
-    assert pick(report("usage", *place), "core_hours", "cost") == [(160, cost)]
+    assert pick(report("usage", *place), "core_hours", "cost") == [(190, cost)]
 
 
 def test_a_statement_says_when_it_is_incomplete(source, tmp_path):
@@ -101,11 +107,17 @@ def test_a_statement_says_when_it_is_incomplete(source, tmp_path):
     ]
     ads += [running(HOUR, 3, start, AcctGroup="bio", RequestMemory=1024), finished(DAY, 1, 4, start, AcctGroup="other")]
     place = "--group", "bio", *MARCH, *source(*ads)
-    succeed("report", "usage", *place, "--html", tmp_path / "page.html")
+    assert cli("report", "usage", *place, "--html", tmp_path / "page.html").code == 3
     page = (tmp_path / "page.html").read_text()
-    for words in ("Statement for bio, March 2026", "Total: 0.57.", "the memory of 1 run is unknown", "still going"):
+    for words in (
+        "Statement for bio, March 2026 (INCOMPLETE)",
+        "Total: 0.57.",
+        "the memory of 1 run is unknown",
+        "still going",
+    ):
         assert words in page
-    assert pick(report("usage", *place, "--section", "charges"), "quantity", "price", "cost") == [
+    charges = json.loads(cli("report", "usage", *place, "--section", "charges", "--format", "json").out)
+    assert pick(charges, "quantity", "price", "cost") == [
         (12, 0.02, 0.24),
         (11, 0.001, 0.01),
         (10, 0.03, 0.3),
@@ -140,14 +152,99 @@ def test_a_price_holds_until_an_entry_changes_it(source):
     assert pick(report("usage", *source(finished(HOUR, 9, RequestGPUs=1), settings=settings)), "cost") == [7]
 
 
-def test_a_bill_names_what_it_may_lack(source):
-    place = source(
-        *(
-            finished(HOUR, 9, n, T0 + 9 * DAY, QDate=T0 + 9 * DAY, AcctGroup=group)
-            for n, group in ((1, "phys"), (2, "Phys"))
+def test_a_price_for_an_unknown_group_is_named(source):
+    assert "a price for the group phys.students, which no" in succeed("report", "usage", *source(finished(9, 9))).out
+
+
+def test_the_case_of_a_groups_name_makes_no_difference(source):
+    groups = ("Phys", "phys", "PHYS.Students", "phys.students")
+    ads = [finished(100 * HOUR, 9, n, AcctGroup=group, ExitCode=1) for n, group in enumerate(groups, 1)]
+    place = source(*ads, running(100 * HOUR, 5, AcctGroup="pHYS"))
+    by_group = [("Phys", 300, 6), ("Phys.Students", 200, 0.2)]
+    assert pick(report("usage", "--by", "group", *place), "group", "core_hours", "cost") == by_group
+    assert pick(report("usage", "--group", "PHYS", *place), "core_hours") == [300]
+    assert pick(report("usage", "--group", "phys", "--subgroups", *place), "core_hours") == [500]
+    for name, *options in (["failures", "--by", "group"], ["efficiency", "--by", "group"], ["jobs"], ["shares"]):
+        assert set(pick(report(name, *options, *place), "group")) == {"Phys", "Phys.Students"}, name
+    assert pick(report("running", "--group", "phys", *place), "group") == ["Phys"]
+
+
+def test_two_ledgers_that_spell_a_group_differently_have_one(tmp_path):
+    for n, group in enumerate(("chem", "Chem"), 1):
+        succeed(
+            "import", save(tmp_path / "ads", finished(HOUR, 9, n, AcctGroup=group)), "--state-dir", tmp_path / group
         )
-    )
-    text = succeed("report", "usage", "--group", "phys", "--since", "2026-01", "--until", "2026-02", *place).out
-    assert "the records begin on 2026-01-10" in text
-    assert "the group Phys, whose name differs only in case" in text
-    assert "a price for the group phys.students, which no" in succeed("report", "usage", *place).out
+    both = "--state-dir", tmp_path / "chem", "--state-dir", tmp_path / "Chem"
+    assert pick(report("usage", "--by", "group", *both), "group", "core_hours") == [("chem", 2)]
+
+
+@pytest.mark.parametrize(
+    ("days", "mark"),
+    [
+        (["02-27", "03-15", "04-02"], "Complete"),
+        (["03-01", "03-15", "04-02"], "Incomplete: the records begin on 2026-03-01"),
+        (["02-27", "03-15", "03-31"], "Incomplete: the records end on 2026-03-31"),
+        (["02-26", "02-27"], "Incomplete: the records end on 2026-02-27"),
+    ],
+)
+def test_every_form_of_a_statement_says_whether_the_records_cover_its_period(source, days, mark):
+    starts = [unix(f"2026-{day}T12:00Z") for day in days]
+    place = source(*(finished(HOUR, 9, n, start, RequestMemory=1) for n, start in enumerate(starts, 1)))
+    for options in (["--format", "json"], ["--format", "csv"], ["--format", "csv", "--section", "charges"], []):
+        result = cli("report", "usage", "--owner", "alice", *MARCH, *place, *options)
+        assert result.code == (0 if mark == "Complete" else 3)
+        assert mark in result.out if options or result.code else "incomplete" not in result.out.lower()
+
+
+def test_a_statement_lacks_a_schedd_that_began_late_or_fell_silent(tmp_path):
+    (config := tmp_path / "c.toml").write_text(PRICES)
+    statement = "report", "usage", "--owner", "alice", *MARCH, "--config", config, "--state-dir", tmp_path
+    with StandInPool("steady", "silent", "late", "new") as pool:
+        for day, listed in (
+            ("02-27", "steady silent"),
+            ("03-20", "steady silent late new"),
+            ("04-02", "steady late new"),
+        ):
+            pool.time = unix(f"2026-{day}T12:00Z")
+            for name, schedd in pool.schedds.items():
+                schedd.is_listed, schedd.error = name in listed, None if name in listed else KeyError()
+                if day == "03-20":
+                    schedd.retire(
+                        finished(9, 9, 1 if name == "new" else 70, pool.time - 99, schedd=name, RequestMemory=1)
+                    )
+            with pool.daemon(tmp_path) as daemon:
+                daemon.poll_all(is_last=False)
+        assert [line for line in cli(*statement).out.splitlines() if line.startswith("Incomplete")] == [
+            "Incomplete: the records of late begin after the period does.",
+            "Incomplete: silent was last read on 2026-03-20 13:00:00.",
+        ]
+        succeed(*statement, "--schedd", "steady")
+
+
+def test_job_and_report_jobs_give_one_energy_when_the_settings_have_changed(tmp_path, monkeypatch):
+    monkeypatch.setenv("CONDORMETER_STATE_DIR", str(tmp_path))
+    monkeypatch.setenv("CONDORMETER_ENERGY_DEFAULT_WATTS_PER_CORE", "10")
+    succeed("import", save(tmp_path / "ads", finished(HOUR, 9)))
+    monkeypatch.setenv("CONDORMETER_ENERGY_PUE", "2")
+    for watt_hours in (10, 20):
+        rows = [
+            json.loads(succeed("job", "1.0", "--section", name, "--format", "json").out) for name in ("job", "runs")
+        ]
+        assert [answer[0]["energy_wh"] for answer in (*rows, report("jobs"))] == [watt_hours] * 3
+        succeed("recompute")
+
+
+def test_a_statement_lacks_an_imported_schedd_that_begins_or_ends_inside_it(tmp_path):
+    (config := tmp_path / "c.toml").write_text(PRICES)
+    days = {"whole": ("02-20", "03-10", "04-05"), "late": ("03-10", "04-05"), "early": ("02-20", "03-10")}
+    ads = [
+        finished(9, 9, 70 + n, unix(f"2026-{day}T12:00Z"), schedd=name, RequestMemory=1)
+        for name, own in days.items()
+        for n, day in enumerate(own)
+    ]
+    bill = "report", "usage", *MARCH, "--config", config, "--from", save(tmp_path / "ads", *ads), "--format", "json"
+    assert cli(*bill, "--owner", "alice", "--schedd", "whole").code == 0
+    assert pick(json.loads(cli(*bill).out), "completeness") == [
+        "Incomplete: the records of early end before the period does. "
+        "Incomplete: the records of late begin after the period does."
+    ]

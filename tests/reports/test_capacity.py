@@ -2,7 +2,8 @@ import pytest
 from pytest import approx
 
 from condormeter.model.planning.slots import Slot, pool_capacity
-from dev.made_up import DAY, HOUR, T0, finished, save
+from dev.made_up import DAY, HOUR, T0, finished, job, save
+from dev.stand_in import StandInPool
 from tests.helpers import pick, report, succeed, unix
 
 
@@ -37,7 +38,7 @@ def test_demand_over_a_constructed_year(year, monkeypatch):
     monkeypatch.setattr("time.time", lambda: T0 + 365 * DAY)
     days = report("capacity", *year, "--by", "day")
     expected = [(cores_on(day), cores_on(day) / 2, 10 * 6 / 24) for day in range(364)]
-    assert pick(days, "allocated_cores", "used_cores", "waiting_cores") == [approx(each) for each in expected]
+    assert pick(days, "allocated_cores", "used_cores", "waiting_cores") == [approx(row) for row in expected]
     (summary,) = report("capacity", *year, "--section", "summary")
     hourly = sorted(cores_on(day) + 10 * (hour < 6) for day in range(364) for hour in range(24))
     for percent in (50, 90, 99):
@@ -91,3 +92,29 @@ def test_every_kind_of_slot_counts_once():
     pool = pool_capacity(slots, usable_memory_bytes=512)
     assert (pool.machines, pool.total_cores, pool.claimed_cores, pool.free_cores) == (3, 13, 2, 7)
     assert (pool.draining_cores, pool.stranded_cores, pool.total_gpus, pool.free_gpus) == (4, 6, 2, 1)
+
+
+def test_what_backfill_jobs_have_claimed_is_not_free():
+    slots = [
+        Slot("slot1@a", "a", "Unclaimed", True, False, 8, 8000, 0),
+        Slot("slot2@a", "a", "Unclaimed", True, False, 5, 5000, 0, is_backfill=True),
+        Slot("slot2_1@a", "a", "Claimed", False, False, 3, 3000, 0, is_backfill=True),
+    ]
+    pool = pool_capacity(slots, usable_memory_bytes=512)
+    assert (pool.total_cores, pool.claimed_cores, pool.free_cores) == (8, 3, 5)
+
+
+@pytest.mark.parametrize(("polls", "share"), [(1, 1 / 60), (60, 1)])
+def test_waiting_jobs_count_for_as_long_as_polls_saw_them(tmp_path, polls, share):
+    with StandInPool() as pool, pool.daemon(tmp_path) as daemon:
+        pool.schedds["ap"].put(job(JobStatus=1, RequestCpus=60, RequestGPUs=6, RequestMemory=6144))
+        for pool.time in range(T0, T0 + polls * 60, 60):
+            daemon.poll_all(is_last=False)
+        pool.time = T0 + HOUR
+        pool.schedds["ap"].queue.clear()
+        pool.schedds["ap"].retire(finished(HOUR, HOUR, 2))
+        daemon.poll_all(is_last=True)
+        (row,) = report("capacity", "--state-dir", tmp_path, "--since", T0, "--until", T0 + HOUR, "--by", "day")
+    assert pick([row], "waiting_cores", "waiting_gpus", "waiting_memory_bytes") == [
+        approx((60 * share, 6 * share, 6 * 2**30 * share), rel=0.001)
+    ]

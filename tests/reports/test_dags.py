@@ -1,6 +1,6 @@
 import pytest
 
-from condormeter.model.dags.job_types import job_type
+from condormeter.model.dags.files import job_type
 from dev.made_up import T0, event, finished, running, save
 from dev.record import RECORDINGS
 from tests.helpers import cli, pick, report, succeed
@@ -83,7 +83,7 @@ def test_the_critical_path_through_a_splice(tmp_path):
         ("s+slow_1", 20, 50, 100),
         ("last_1", 2, 8, 0),
     ]
-    assert "The bottleneck is lost attempts of slow: 00:01:40, or 50%" in succeed("report", "dag", "--from", log).out
+    assert "The bottleneck is the badput of slow: 00:01:40, or 50%" in succeed("report", "dag", "--from", log).out
 
 
 def test_the_critical_path_descends_into_a_sub_dag(tmp_path):

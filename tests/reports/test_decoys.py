@@ -16,7 +16,7 @@ def test_unnamed_jobs_of_two_programs_get_no_common_advice(tmp_path):
 def test_a_replay_that_begins_amid_a_queue_keeps_its_waits(tmp_path):
     """One core runs six jobs of an hour. Four are submitted at once, and two after two hours."""
     submit_hours = [0, 0, 0, 0, 2, 2]
-    ads = [finished(HOUR, HOUR, n + 1, T0 + n * HOUR, QDate=T0 + each * HOUR) for n, each in enumerate(submit_hours)]
+    ads = [finished(HOUR, HOUR, n + 1, T0 + n * HOUR, QDate=T0 + hour * HOUR) for n, hour in enumerate(submit_hours)]
     rows = report("whatif", "--from", save(tmp_path / "ads", *ads), "--machines", "1x1", "--since", T0 + 90 * 60)
     assert pick(rows, "runs", "mean_wait_seconds") == [(2, 2.5 * HOUR)] * 2
 

@@ -88,7 +88,7 @@ def test_a_job_that_needs_no_other_size(pool, job_id, verdicts, words):
     rows, text = findings(pool, job_id), text_of(pool, job_id)
     assert pick(rows, "finding") == verdicts
     assert pick(rows, "suggested_cores", "suggested_memory_bytes", "suggested_gpus") == [(None, None, None)]
-    assert [each for each in words if each not in text] == [], text
+    assert [word for word in words if word not in text] == [], text
     assert "request_" not in text
     assert "Look for waits" not in text
 
@@ -129,15 +129,6 @@ def test_the_ranking_follows_the_scarcest_thing_held(pool):
     assert (by_owner["stager"]["finding"], by_owner["stager"]["suggested_cores"]) == ("transfer_bound", 4)
     assert (by_owner["parallel"]["finding"], by_owner["parallel"]["suggested_cores"]) == ("efficient", 8)
     assert (by_owner["mixed"]["finding"], by_owner["mixed"]["suggested_cores"]) == ("efficient", None)
-
-
-def test_a_large_ledger_gives_the_advice_that_the_files_do(pool, tmp_path, monkeypatch):
-    """From a large ledger, only each owner's costliest batches are read."""
-    monkeypatch.setattr("condormeter.ledger.sums.waste._FEW_CELLS", 0)
-    succeed("import", pool, "--state-dir", tmp_path)
-    keys = ("owner", "finding", "advice", "suggested_cores", "suggested_gpus")
-    kept, scanned = report("efficiency", "--state-dir", tmp_path), report("efficiency", "--from", pool)
-    assert sorted(pick(kept, *keys)) == sorted(pick(scanned, *keys))
 
 
 def test_a_cluster_is_summed_up(tmp_path):

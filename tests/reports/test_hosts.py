@@ -5,16 +5,13 @@ import random
 import pytest
 from pytest import approx
 
-from condormeter.ledger.opening import open_ledger, read_ledger
+from condormeter.ledger.opening import open_ledger
 from condormeter.ledger.revision import Revision
-from condormeter.ledger.sums.hosts import refresh_hosts
+from condormeter.ledger.rollups.refreshing import refresh_rollups
 from condormeter.ledger.tables import RUNS
 from condormeter.model.facts import Cause, Outcome, Run
-from condormeter.reports.hosts import hosts_report
-from condormeter.reports.selection import Selection
-from condormeter.settings.sections import Settings
 from dev.made_up import DAY, HOUR, T0, finished, save
-from tests.helpers import pick, report, unix
+from tests.helpers import pick, report, unix, without_rollups
 
 
 def simulate(seed, hosts, days, batches_a_day, fate=lambda host, day, run: run):
@@ -46,7 +43,7 @@ def store(state_dir, runs):
                 run.end_time = run.start_time + run.wall_seconds
                 revision.replace(number, [], [run], lambda _: True)
             revision.write()
-        refresh_hosts(ledger)
+        refresh_rollups(ledger)
     return state_dir
 
 
@@ -97,12 +94,10 @@ def test_bad_hosts_are_found_and_decoys_are_not(troubled):
     assert "node2" not in flagged(report("hosts", "--state-dir", troubled, "--since", "2026-03-01"))
 
 
-def test_kept_evidence_equals_a_scan(troubled):
-    selection = Selection(since_time=T0 + 3 * DAY + 500, until_time=T0 + 70 * DAY)
-    with read_ledger(troubled) as ledger:
-        kept = hosts_report(ledger, selection, Settings()).sections[0].rows
-        ledger.keeps_sums = False
-        assert kept == list(map(approx, hosts_report(ledger, selection, Settings()).sections[0].rows))
+def test_kept_evidence_equals_a_scan(troubled, tmp_path):
+    period = "--since", T0 + 3 * DAY + 500, "--until", T0 + 70 * DAY
+    scanned = report("hosts", "--state-dir", without_rollups(troubled, tmp_path / "copy"), *period)
+    assert report("hosts", "--state-dir", troubled, *period) == list(map(approx, scanned))
 
 
 def test_glideins_are_grouped_by_a_site_attribute(tmp_path, monkeypatch):
@@ -118,3 +113,26 @@ def test_glideins_are_grouped_by_a_site_attribute(tmp_path, monkeypatch):
         ("a", 30, "ok"),
         ("b", 30, "ok"),
     ]
+
+
+def test_a_ledger_that_was_never_polled_has_no_last_hour_that_spans_all_its_days(tmp_path):
+    """The batch failed on the days on which it ran on node0 alone, so no day compares node0 with another host."""
+
+    def runs():
+        for day in range(24):
+            for number in range(12):
+                host = f"node{1 + number % 4}" if day % 2 else "node0"
+                run = Run(owner="ann", batch="fit", host=host, cores=1, wall_seconds=600, outcome=Outcome.COMPLETED)
+                run.start_time, run.cluster, run.proc = T0 + day * DAY + HOUR + number, day + 1, number
+                yield run if day % 2 else failed(run)
+
+    store(tmp_path, runs())
+    for period in ([], ["--since", "2020-01-01"]):
+        assert flagged(report("hosts", "--state-dir", tmp_path, *period)) == {}
+
+
+def test_the_first_rows_of_failures_are_those_of_the_whole_list(troubled):
+    whole = report("failures", "--by", "batch", "--state-dir", troubled)
+    assert len(whole) > 8
+    assert all(pick(whole, "example_job_id"))
+    assert report("failures", "--by", "batch", "--top", 5, "--offset", 3, "--state-dir", troubled) == whole[3:8]

@@ -7,9 +7,6 @@ from dev.record import RECORDINGS
 from tests.helpers import HOSTILE_TEXTS, succeed
 
 SOURCES = [word for name in ("history", "epochs", "slots") for word in ("--from", RECORDINGS / f"25/{name}.gz")]
-DRAWN = (
-    "Object.values(Chart.instances).filter(chart => chart.width > 100).map(chart => JSON.stringify(chart.config.data))"
-)
 
 
 @pytest.mark.parametrize(
@@ -27,9 +24,10 @@ def test_each_page_draws_its_charts_and_needs_no_network(tab, tmp_path, command,
     succeed(*command, *SOURCES, "--html", page)
     tab.on("request", lambda request: requests.append(request.url))
     tab.goto(page.as_uri())
-    charts = tab.evaluate(DRAWN)
-    assert len(charts) == tab.locator("canvas").count()
-    assert f'"{label}"' in "".join(charts)
+    charts = tab.locator("figure.chart").all()
+    for chart in charts:
+        assert any(box.bounding_box()["width"] > 0 for box in chart.locator("rect:has(title)").all()[:20])
+    assert label in "".join(chart.text_content() for chart in charts)
     assert requests == [page.as_uri()]
 
 

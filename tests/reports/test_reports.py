@@ -132,5 +132,5 @@ def test_now_says_how_many_cores_the_share_used_is_of(tmp_path):
     measured = running(HOUR, RequestCpus=2, RemoteUserCpu=1800.0, RemoteSysCpu=0.0, StatsLifetimeStarter=HOUR)
     queue = save(tmp_path / "queue", measured, running(5, cluster=2, RequestCpus=4))
     heading, cores = succeed("report", "now", "--from", queue).out.splitlines()[2:4]
-    assert "With a figure" in heading
+    assert "Measured" in heading
     assert cores.split()[:5] == ["Cores", "6", "2", "0.5", "25.0%"]

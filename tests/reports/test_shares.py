@@ -9,7 +9,7 @@ def watch(state_dir, accounting_ads, ads):
     with StandInPool() as pool, pool.daemon(state_dir) as daemon:
         pool.accounting_ads, pool.slot_ads = accounting_ads, [{"Name": "a", "Machine": "a", "Cpus": 40}]
         pool.schedds["ap"].put(*ads)
-        for pool.time in range(T0, T0 + 4 * HOUR + 1, HOUR // 2):
+        for pool.time in range(T0, T0 + 4 * HOUR + 1, HOUR // 6):
             daemon.poll_all(is_last=False)
     return "--state-dir", state_dir, "--since", T0, "--until", T0 + 4 * HOUR
 
@@ -23,13 +23,13 @@ def test_who_waited_while_below_quota(tmp_path):
     place = watch(tmp_path, accounting, ads)
     assert pick(report("shares", *place), "group", "quota_cores", "used_cores", "waiting_cores", "short_cores") == [
         ("bio", approx(10), approx(30), approx(16), 0),
-        ("phys", approx(20), approx(8), approx(16), approx(12)),
-        ("phys.theory", approx(5), approx(6), 0, 0),
+        ("PHYS", approx(20), approx(8), approx(16), approx(12)),
+        ("PHYS.theory", approx(5), approx(6), 0, 0),
     ]
     text = succeed("report", "shares", *place).out
-    assert "phys waited while below quota for 4.0 hours, and went without 12.0 cores" in text
+    assert "PHYS waited while below quota for 4.0 hours, and went without 12.0 cores" in text
     assert "bio waited" not in text
-    assert pick(report("shares", *place, "--group-depth", 1), "group") == ["bio", "phys"]
+    assert pick(report("shares", *place, "--group-depth", 1), "group") == ["bio", "PHYS"]
 
 
 def test_days_before_the_records_began_lower_no_mean(tmp_path):
@@ -48,4 +48,21 @@ def test_a_pool_without_groups_is_shown_by_owner(tmp_path):
     assert pick(rows, "owner", "quota_cores", "used_cores", "short_cores") == [
         ("alice", approx(20), approx(36), 0),
         ("bob", approx(20), 0, approx(8)),
+    ]
+
+
+def test_an_owner_has_the_shares_of_the_names_that_the_jobs_go_by(tmp_path):
+    shares = {"phys.project7": 0.5, "nice-user.alice": 0.1, "carol": 0.4, "gone": 0.3}
+    accounting = [{"Name": f"{name}@x", "SubmitterShare": share} for name, share in shares.items()]
+    ads = [
+        running(0, 1, RequestCpus=10, AccountingGroup="phys.project7"),
+        running(0, 2, RequestCpus=4, AccountingGroup="nice-user.alice"),
+        running(0, 3, RequestCpus=5, Owner="bob", AccountingGroup="phys.project7"),
+        running(0, 4, RequestCpus=4, Owner="carol"),
+    ]
+    rows = report("shares", *watch(tmp_path, accounting, ads), "--by", "owner")
+    assert pick(rows, "owner", "quota_cores", "quota_share") == [
+        ("alice", approx(14), approx(1)),
+        ("bob", approx(10), approx(0.5)),
+        ("carol", approx(16), approx(0.25)),
     ]

@@ -7,9 +7,9 @@ from statistics import fmean
 import pytest
 from pytest import approx
 
-from condormeter.model.diagnosis.kind import Kind
-from condormeter.model.planning.machines import Machines
+from condormeter.model.diagnosis.profile import Kind
 from condormeter.model.planning.replay import Replay
+from condormeter.model.planning.slots import Machines
 from condormeter.model.planning.workload import RecordedRun, Workload
 from dev.made_up import HOUR, T0, finished, save
 from tests.helpers import cli, pick, report, succeed
@@ -25,7 +25,7 @@ def test_waits_agree_with_erlangs_c_formula(servers, erlangs):
                 ("ap", number, 0), kind, time, time + chance.expovariate(1 / 1000), 0, 0, True, None, None, None
             )
         )
-    waits = [each[3] for each in Replay(Workload.of(runs, 0), [(1, 0, 0)], [Machines(servers, 1)]).placed()]
+    waits = [placement[3] for placement in Replay(Workload.of(runs, 0), [(1, 0, 0)], [Machines(servers, 1)]).placed()]
     busy = erlangs**servers / factorial(servers) * servers / (servers - erlangs)
     must_wait = busy / (busy + sum(erlangs**count / factorial(count) for count in range(servers)))
     assert fmean(wait > 0 for wait in waits) == approx(must_wait, rel=0.05)
@@ -125,3 +125,17 @@ def test_a_replay_that_misses_the_record_says_so(tmp_path):
 def test_a_malformed_spec_is_named(tmp_path, spec):
     result = cli("report", "whatif", "--add", spec, "--state-dir", tmp_path, "--html", tmp_path / "page")
     assert (result.code, f"--add {spec}:" in result.err, list(tmp_path.iterdir())) == (1, True, [])
+
+
+def test_added_machines_need_some_to_be_added_to(tmp_path):
+    path = save(tmp_path / "ads", *in_turns(8, 2))
+    result = cli("report", "whatif", "--from", path, "--add", "1x8")
+    assert (result.code, "--machines" in result.err) == (1, True)
+    rows = report("whatif", "--from", path, "--machines", "1x1", "--add", "1x3")
+    assert pick(rows, "p95_wait_seconds") == [3 * HOUR, 7 * HOUR, HOUR]
+
+
+def test_no_number_of_plain_machines_shortens_the_wait_for_a_gpu(tmp_path):
+    ads = slot(8) | {"GPUs": 1}, *in_turns(4, 1, RequestGPUs=1), *in_turns(200, 200, 2, RequestCpus=1)
+    arguments = "report", "whatif", "--from", save(tmp_path / "ads", *ads), "--target-wait", "1h", "--add"
+    assert "the jobs with GPUs need machines with GPUs" in " ".join(succeed(*arguments, "1x8").out.split())

@@ -28,7 +28,7 @@ def test_it_reads_its_probe_back_and_runs_every_shipped_query(check, influx):
 
 
 def test_a_server_that_loses_the_write_fails(check, influx):
-    with webserver(lambda each: (204, {}, b"") if each.body else each.forward(influx.url)) as (url, _):
+    with webserver(lambda request: (204, {}, b"") if request.body else request.forward(influx.url)) as (url, _):
         result = check(url)
     assert (result.code, "but a query does not find it" in result.out) == (1, True)
 
@@ -47,10 +47,12 @@ def test_it_names_the_queries_that_fail_and_no_others(check, influx):
 
 
 def test_no_drop_down_reads_more_than_three_days_of_frequent_points():
-    for each in shipped_queries():
-        if "drop-down" in each.place and re.search("condor_(queue|running|slots)|condormeter_health", each.query):
-            hours = re.search(r"now\(\) - (\d+)h", each.query)
-            assert (int(hours[1]) * HOUR if hours else each.range_seconds) <= 3 * DAY, each.place
+    for shipped_query in shipped_queries():
+        if "drop-down" in shipped_query.place and re.search(
+            "condor_(queue|running|slots)|condormeter_health", shipped_query.query
+        ):
+            hours = re.search(r"now\(\) - (\d+)h", shipped_query.query)
+            assert (int(hours[1]) * HOUR if hours else shipped_query.range_seconds) <= 3 * DAY, shipped_query.place
 
 
 def test_a_retention_policy_is_split_for_grafana(influx, database, tmp_path):

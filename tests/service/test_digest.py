@@ -74,8 +74,10 @@ def test_it_is_sent_once_although_it_is_killed_and_run_again(place):
         process = subprocess.Popen(command, env=variables)
         assert process.wait() == -9
         again = [subprocess.run(command, env=variables, capture_output=True, text=True, check=False) for _ in range(2)]
-    assert sorted(each for (each,), _ in mails) == [f"{name}@example.org" for name in ("admin", "alice", "bob", "e")]
-    assert [each.stderr.splitlines()[0] for each in again] == [
+    assert sorted(recipient for (recipient,), _ in mails) == [
+        f"{name}@example.org" for name in ("admin", "alice", "bob", "e")
+    ]
+    assert [result.stderr.splitlines()[0] for result in again] == [
         "Mails sent: 2. Sent before, for this period: 2.",
         "Mails sent: 0. Sent before, for this period: 4.",
     ]

@@ -13,5 +13,7 @@ def test_schedds_take_turns_to_sample(tmp_path, influx, database):
             pool.time = T0 + 60 * minute
             daemon.poll_all(is_last=False)
     samples = influx.query(database, "SELECT schedd, wall_seconds FROM condor_running")
-    minutes = {name: sorted(each["wall_seconds"] / 60 for each in samples if each["schedd"] == name) for name in names}
+    minutes = {
+        name: sorted(sample["wall_seconds"] / 60 for sample in samples if sample["schedd"] == name) for name in names
+    }
     assert sorted(minutes.values()) == sorted([[0, first, first + 5] for first in range(1, 6)] * 2)

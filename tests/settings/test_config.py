@@ -1,14 +1,18 @@
+import os
 import re
+import tempfile
 import tomllib
+from pathlib import Path
 
 import pytest
 import typer
 
 from condormeter.cli.main import app
+from condormeter.errors import CondormeterError
 from condormeter.settings.loading import load_settings
 from condormeter.settings.sections import Settings
 from condormeter.settings.types import SettingsSection
-from tests.helpers import ROOT, cli, succeed
+from tests.helpers import ROOT, cli, need_root, succeed
 
 EXAMPLE = (ROOT / "config/condormeter.toml").read_text()
 
@@ -57,6 +61,7 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
         ('[alerts]\nnotify_urls = ["s3cret://x"]', "URL number 1 is not one"),
         ('[alerts]\nrules = ["stalled", "lazy"]', "there is no rule 'lazy'; choose from"),
         ("pools = [", "is not valid TOML"),
+        pytest.param("pools = " + "[" * 100_000, "nested too deeply", id="deep"),
     ],
 )
 def test_a_wrong_setting_is_named_and_no_secret_is_shown(tmp_path, text, message):
@@ -68,16 +73,42 @@ def test_a_wrong_setting_is_named_and_no_secret_is_shown(tmp_path, text, message
 
 def test_a_misspelt_variable_is_named(monkeypatch):
     monkeypatch.setenv("CONDORMETER_INTERVAL", "5")
-    assert "CONDORMETER_INTERVAL: no such setting" in cli("check").err
+    monkeypatch.setenv("CONDORMETER_WEB_PROT", "5")
+    for name, value in {"SERVICE_HOST": "10.0.0.1", "WEB_PORT": "tcp://10.0.0.1:80", "PORT_80_TCP_PORT": "80"}.items():
+        monkeypatch.setenv(f"CONDORMETER_{name}", value)  # As Kubernetes does.
+    lines = succeed("report", "runs", "--from", os.devnull, "--format", "json").err.splitlines()
+    assert [line.split(": ")[1] for line in lines if "no such setting" in line] == [
+        "CONDORMETER_INTERVAL",
+        "CONDORMETER_WEB_PROT",
+    ]
+
+
+@pytest.mark.parametrize("closed", ["condormeter", "condormeter/condormeter.toml"])
+def test_a_file_that_cannot_be_read_is_not_passed_over(monkeypatch, closed):
+    need_root()
+    with tempfile.TemporaryDirectory() as name:
+        (home := Path(name)).chmod(0o755)
+        (home / "condormeter").mkdir()
+        (home / "condormeter/condormeter.toml").write_text('timezone = "Asia/Tokyo"')
+        (home / closed).chmod(0o700)
+        monkeypatch.setenv("XDG_CONFIG_HOME", name)
+        monkeypatch.delenv("CONDORMETER_CONFIG")
+        assert str(load_settings().timezone) == "Asia/Tokyo"
+        os.setresuid(65534, 65534, 0)
+        try:
+            with pytest.raises(CondormeterError, match=r"cannot read .*condormeter\.toml: Permission denied"):
+                load_settings()
+        finally:
+            os.setresuid(0, 0, 0)
 
 
 def test_every_help_has_an_example():
     def paths(command, path):
         yield path
-        for name, child in getattr(command, "commands", {}).items():
-            yield from paths(child, [*path, name])
+        for name in command.list_commands(None) if hasattr(command, "commands") else ():
+            yield from paths(command.get_command(None, name), [*path, name])
 
     found = list(paths(typer.main.get_command(app), []))
     assert ["report", "dag"] in found
     for path in found:
-        assert "Example: condormeter" in re.sub(r"\x1b\[[\d;]*m", "", succeed(*path, "--help").out)
+        assert re.search("Example: (sudo )?condormeter", succeed(*path, "--help").out)

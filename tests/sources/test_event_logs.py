@@ -102,3 +102,18 @@ def test_bad_events_are_named_by_line_and_the_rest_is_kept(log):
     assert "job.log:3: HTCondor's parser refuses" in result.err
     assert "the last event is incomplete" in result.err
     assert [line.split(",")[0] for line in result.out.splitlines()] == ["job_id", "2.0"]
+
+
+@pytest.mark.parametrize(("apart_seconds", "jobs"), [(0, 1), (5, 2), (900, 2), (3600, 2), (86_400, 2)])
+@pytest.mark.parametrize("events", [(0, 1), (0, 1, 5)])
+def test_logs_with_one_id_are_one_job_only_if_they_were_submitted_together(tmp_path, apart_seconds, jobs, events):
+    for name, time in (("one.log", T0), ("other.log", T0 + apart_seconds)):
+        (tmp_path / name).write_text("".join(event(code, time + 100 * place) for place, code in enumerate(events)))
+    assert len(report("jobs", "--unfinished", "--from", tmp_path)) == jobs
+
+
+def test_a_log_that_is_read_in_two_zones_is_one_job(tmp_path):
+    (path := tmp_path / "log").write_text(event(0, "2026-01-01 10:00:00") + event(5, "2026-01-01 11:00:00"))
+    for zone in ("UTC", "Asia/Kolkata"):
+        succeed("import", path, "--log-timezone", zone, "--state-dir", tmp_path)
+    assert len(report("jobs", "--state-dir", tmp_path)) == 1

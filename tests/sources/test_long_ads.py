@@ -30,14 +30,14 @@ NumHolds = -3
 
 
 def read(tmp_path, records, wanted, kept=()):
-    (path := tmp_path / "history").write_text("".join(f"{each.strip()}\n*** Offset = 0\n" for each in records))
+    (path := tmp_path / "history").write_text("".join(f"{record.strip()}\n*** Offset = 0\n" for record in records))
     return list(LongAdReader(wanted, kept).read(InputFile(path), has_banners=True))
 
 
 @pytest.mark.parametrize("version", ["23", "25"])
 def test_values_are_those_of_the_whole_ad(tmp_path, version):
     wanted = AdReader(AdOptions()).wanted
-    records = [each.partition("\n")[2] for each in f"\n{recorded(version, 'history')}".split("\n*** ")[:-1]]
+    records = [record.partition("\n")[2] for record in f"\n{recorded(version, 'history')}".split("\n*** ")[:-1]]
     records += [f"{records[0]}{ODD_LINES}", *(f"{records[0]}\n{line}" for line in ODD_LINES.splitlines()[1:])]
     for text, record in zip(records, read(tmp_path, records, wanted), strict=True):
         whole = read_values(classad2.parseOne(text, classad2.ParserType.Old), wanted)
@@ -47,4 +47,4 @@ def test_values_are_those_of_the_whole_ad(tmp_path, version):
 def test_a_sites_expression_finds_what_its_attributes_refer_to(tmp_path):
     records = [ODD_LINES, ODD_LINES.replace("2 + 2", "2 + 3")]
     doubled = classad2.ExprTree("RequestCpus * 2")
-    assert [evaluate(each.ad, doubled) for each in read(tmp_path, records, frozenset(), ["requestcpus"])] == [8, 10]
+    assert [evaluate(record.ad, doubled) for record in read(tmp_path, records, frozenset(), ["requestcpus"])] == [8, 10]

@@ -4,7 +4,7 @@ import random
 import threading
 import time
 
-from condormeter.sources.pool.turns import Turns
+from condormeter.sources.pool.workers import Turns
 from dev.servers import wait_until
 
 
@@ -17,6 +17,7 @@ def start(work, *arguments):
 
 def test_every_thread_gets_its_turns_and_no_more_than_three_at_once():
     turns, holders, counts = Turns(3), set(), []
+    were_three = threading.Event()
 
     def work(seed):
         chance = random.Random(seed)
@@ -24,13 +25,15 @@ def test_every_thread_gets_its_turns_and_no_more_than_three_at_once():
             turns.take(is_urgent=chance.random() < 0.3)
             holders.add(seed)
             counts.append(len(holders))
-            time.sleep(chance.random() / 2000)
+            if len(holders) == 3:
+                were_three.set()
+            were_three.wait(60)
+            time.sleep(0)  # Let another thread run.
             holders.remove(seed)
             turns.give_back()
 
-    deadline = time.monotonic() + 30
     for thread in [start(work, seed) for seed in range(20)]:
-        thread.join(deadline - time.monotonic())
+        thread.join(120)
     assert (len(counts), max(counts)) == (20 * 50, 3)
 
 

@@ -3,39 +3,39 @@
 import html
 import re
 import ssl
-import subprocess
 from base64 import b64encode
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
 
-from condormeter.web.catalog import REPORTS
+from condormeter.web.session import QUESTIONS
 from dev.made_up_pool import OWNERS
-from dev.servers import Server, Web, ask
+from dev.servers import Server, Web, ask, make_certificate
 from tests.helpers import ROOT, need, pick, report
 
 HEADER = "X-Remote-User"
+LEADERS = 'group_leaders = { Physics = ["curie"] }\nproject_leaders = { align = ["Jürgen"] }'
+SEES = {
+    "physics1": lambda job: job["owner"] == "physics1",
+    "curie": lambda job: job["group"] in ("physics", "physics.theory"),
+    "Jürgen": lambda job: job["project"] == "align",
+}
 
 
 class Nginx(Server):
     def __init__(self, directory, web):
         super().__init__(directory)
         self.url, self.web = f"https://127.0.0.1:{self.port}", web
-        names = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
-        files = ["-keyout", directory / "condormeter.key", "-out", directory / "condormeter.crt"]
-        subprocess.run(
-            ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *names, *files],
-            check=True,
-            capture_output=True,
-        )
+        make_certificate(directory / "condormeter.crt", directory / "condormeter.key")
         self.context = ssl.create_default_context(cafile=directory / "condormeter.crt")
         (directory / "condormeter.htpasswd").write_text(
-            "".join(f"{name}:{{PLAIN}}secret\n" for name in ("physics1", "boss"))
+            "".join(f"{name}:{{PLAIN}}secret\n" for name in ("physics1", "boss", "curie", "Jürgen"))
         )
         example = (ROOT / "deploy/nginx/condormeter.conf").read_text().replace("/etc/nginx", str(directory))
         example = example.replace("listen 443", f"listen 127.0.0.1:{self.port}").replace(":9811", f":{web.port}")
         own = "".join(
-            f"{each}_temp_path {directory}/{each};" for each in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+            f"{kind}_temp_path {directory}/{kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         )
         config = f"daemon off; master_process off; pid {directory}/pid; events {{}}"
         config += f"http {{ access_log off; {own}\n{example}}}"
@@ -51,23 +51,27 @@ class Nginx(Server):
 def proxy(demo_config, tmp_path_factory):
     need("nginx")
     config = tmp_path_factory.mktemp("access") / "condormeter.toml"
-    config.write_text(demo_config.read_text().replace("[web]", f'[web]\nuser_header = "{HEADER}"\nadmins = ["boss"]'))
+    config.write_text(
+        demo_config.read_text().replace("[web]", f'[web]\nuser_header = "{HEADER}"\nadmins = ["boss"]\n{LEADERS}')
+    )
     with Web(config.parent, "--config", config) as web, Nginx(tmp_path_factory.mktemp("nginx"), web) as nginx:
         yield nginx
 
 
-@pytest.fixture(scope="module")
-def foreign(demo_config):
-    """The jobs of all but physics1, and a pattern for whatever names one of them."""
-    jobs = [each for each in report("jobs", "--config", demo_config, "--unfinished") if each["owner"] != "physics1"]
-    clusters = "|".join({each.split(".")[0] for each in pick(jobs, "job_id")})
-    names = "|".join({*pick(jobs, "batch"), *OWNERS} - {"physics1"})
-    return jobs, re.compile(rf"\b(?:{names})\b|(?:id=|job_id\": ?\"|Job )(?:{clusters})\.\d")
+@pytest.fixture(scope="module", params=list(SEES))
+def reader(request, demo_config):
+    """A login, the jobs that it may see and the others, and a pattern for whatever names one of the others."""
+    jobs = report("jobs", "--config", demo_config, "--unfinished")
+    own, others = ([job for job in jobs if SEES[request.param](job) == side] for side in (True, False))
+    clusters = "|".join({job_id.split(".")[0] for job_id in pick(others, "job_id")})
+    names = "|".join({*pick(others, "batch"), *OWNERS} - {*pick(own, "owner"), *pick(own, "batch")})
+    pattern = re.compile(rf"\b(?:{names})\b|(?:id=|job_id\": ?\"|Job )(?:{clusters})\.\d")
+    return SimpleNamespace(name=request.param, own=own, others=others, pattern=pattern)
 
 
-def test_no_route_shows_an_owner_anothers_job(proxy, foreign):
-    jobs, pattern = foreign
-    theirs = next(each for each in jobs if each["dag"])
+@pytest.mark.parametrize("step", [5, pytest.param(1, marks=pytest.mark.slow)])
+def test_no_route_shows_a_reader_anothers_job(proxy, reader, step):
+    pattern, theirs = reader.pattern, next((job for job in reader.others if job["dag"]), reader.others[0])
     narrowings = [
         "",
         "group=physics&subgroups",
@@ -75,30 +79,53 @@ def test_no_route_shows_an_owner_anothers_job(proxy, foreign):
         "host=node07",
         "host=node11",
         "batch=train-final",
+        "project=train",
+        "group=physics&group_depth=1&by=owner",
         f"name={theirs['dagman_id']}",
     ]
-    narrowings += [f"by={each}" for each in ("owner", "batch", "group", "host")]
-    narrowings += [f"section={each}" for each in ("waits", "slots", "summary", "holds", "charges", "queue", "silences")]
-    paths = [
-        f"{route}{each}"
-        for name in REPORTS
-        for route in (f"{name}?", f"api/v1/reports/{name}?", f"api/v1/reports/{name}?format=html&")
-        for each in narrowings
+    narrowings += [f"by={dimension}" for dimension in ("owner", "batch", "group", "host", "project")]
+    narrowings += [f"where={name}={theirs[name]}" for name in ("owner", "batch")]
+    narrowings += [
+        f"section={section}" for section in ("waits", "slots", "summary", "holds", "charges", "queue", "silences")
     ]
+    paths = [
+        f"{route}{narrowing}"
+        for name in sorted(QUESTIONS.keys() - {"job"})
+        for route in (f"{name}?", f"api/v1/reports/{name}?")
+        for narrowing in narrowings
+    ]
+    paths = [path for place, path in enumerate(paths) if path.endswith("?") or not (place + len(reader.name)) % step]
     paths += ["", "group?group=genomics", "batch?batch=train-final", "host?host=node07", "host?host=node11"]
-    paths += [f"search?{each}" for each in ("q=train", "q=ics", "q=.dag", "kind=dag", "kind=owner", "kind=batch")]
+    paths += ["owner?owner=vision2", "owner?owner=vision", "project?project=train", f"job?id={theirs['job_id']}1"]
+    paths += ["api/v1/reports/usage?format=html", "api/v1/reports/efficiency?format=csv&by=batch", "search?q=visoin2"]
+    paths += [f"search?{query}" for query in ("q=train", "q=ics", "q=.dag", "kind=dag", "kind=owner", "kind=batch")]
     for path in paths:
-        answer = proxy.ask("physics1", path, {HEADER: "boss"})
+        answer = proxy.ask(reader.name, path, {HEADER: "boss"})
         assert answer.status in (200, 400, 403, 404), path
-        assert [each for each in pattern.findall(answer.text) if each not in path] == [], path
+        assert [name for name in pattern.findall(answer.text) if name not in path] == [], path
     assert all(pattern.search(proxy.ask("boss", path).text) for path in ("", "search?q=train", "api/v1/reports/jobs"))
 
 
-def test_anothers_job_looks_like_none(proxy, foreign):
-    job_id = foreign[0][0]["job_id"]
+def test_a_leader_has_all_of_the_group_or_project_and_its_statement(proxy, reader):
+    ended = [job for job in reader.own if job["status"] in ("completed", "removed")]
+    assert proxy.ask(reader.name, "api/v1/reports/jobs").json() == ended
+    assert proxy.ask(reader.name, f"search?q={ended[-1]['batch']}").status == 200
+    assert reader.name in proxy.ask(reader.name, f"job?id={ended[-1]['job_id']}").text
+    payer = {"physics1": "owner=physics1", "curie": "group=physics&subgroups", "Jürgen": "project=align"}[reader.name]
+    path = f"api/v1/reports/usage?{payer}&since=2020-01&until=yesterday&format=html"
+    assert proxy.ask(reader.name, path).text == proxy.ask("boss", path).text
+    partly = proxy.ask(reader.name, "usage?group=genomics&since=2020-01&until=yesterday").text
+    assert re.search("Statement for physics1 in genomics|Usage .only the jobs that you may see", partly)
+
+
+def test_anothers_job_looks_like_none(proxy, reader):
+    job_id = reader.others[0]["job_id"]
     for name in (job_id, job_id.split(".")[0]):
         for path in (f"job?id={name}", f"api/v1/jobs/{name}", f"search?q={name}"):
-            assert [proxy.ask(user, path).status for user in ("physics1", "boss")] == [404, 200]
+            assert [proxy.ask(user, path).status for user in (reader.name, "boss")] == [404, 200]
+
+
+def test_an_owner_is_refused_anothers_name_and_the_replay(proxy):
     for path in ("owner?owner=vision2", "api/v1/reports/runs?owner=vision2", "capacity?owner=vision2", "whatif"):
         assert [proxy.ask(user, path).status for user in ("physics1", "boss")] == [403, 200]
 

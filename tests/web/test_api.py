@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from condormeter.ledger.directory import sole_daemon
 from condormeter.ledger.opening import open_ledger
-from condormeter.ledger.schedds import set_queue_time
+from condormeter.ledger.schedds import QUEUE_TIME
 from condormeter.settings.sections import Settings
 from dev.alert_watch import AlertWatch
 from dev.made_up import DAY, T0, event, finished, save
@@ -48,10 +49,10 @@ def test_a_job_is_that_of_the_command(site, demo_config):
     "query",
     [
         *(
-            f"usage?{each}"
-            for each in ("since=soon", "by=colour", "timezone=Mars", "section=none", "format=xml", "sort=x")
+            f"usage?{query}"
+            for query in ("since=soon", "by=colour", "timezone=Mars", "section=none", "format=xml", "sort=x")
         ),
-        *(f"usage?{each}=/etc" for each in ("from", "state_dir", "config", "pool", "html")),
+        *(f"usage?{flag}=/etc" for flag in ("from", "state_dir", "config", "pool", "html")),
         *("runs?top=100001", "runs?outcome=fine", "runs?sort=x", "runs?owner=a&owner=b", "hosts?by=colour"),
         *("whatif?add=many", "whatif?load=99", "whatif?load=nan", "whatif?target_wait=1h", "capacity?cores=0"),
     ],
@@ -64,14 +65,17 @@ def test_a_bad_parameter_is_named(site, query):
 def test_every_described_route_answers(site):
     job_id = site.ask("api/v1/reports/jobs?top=1").json()[0]["job_id"]
     paths = site.ask("api/v1/openapi.json").json()["paths"]
-    assert {"/reports/usage", "/jobs/{id}"} <= paths.keys()
-    assert {path: site.ask(f"api/v1{path.format(id=job_id)}?top=2").status for path in paths} == dict.fromkeys(
-        paths, 200
-    )
+    assert {"/api/v1/reports/usage", "/api/v1/jobs/{id}"} <= paths.keys()
+    assert {path: site.ask(f"{path.format(id=job_id)[1:]}?top=2").status for path in paths} == dict.fromkeys(paths, 200)
 
 
 def test_only_reading_and_only_by_a_known_name(site):
-    assert [site.ask("usage", method=each).status for each in ("HEAD", "POST", "PUT", "DELETE")] == [200, 405, 405, 405]
+    assert [site.ask("usage", method=method).status for method in ("HEAD", "POST", "PUT", "DELETE")] == [
+        200,
+        405,
+        405,
+        405,
+    ]
     assert site.ask("usage", {"Host": "rebound.example"}).status == 400
     for path in ("", "nothing/here", "api/v1/reports/now"):
         policy = site.ask(path).headers["Content-Security-Policy"]
@@ -97,17 +101,19 @@ def test_a_query_past_its_time_is_refused(demo_config, tmp_path, monkeypatch):
 
 def test_readers_take_turns_and_further_replays_are_refused(site):
     with ThreadPoolExecutor(20) as threads:
-        assert {each.status for each in threads.map(site.ask, ["usage"] * 20)} == {200}
-        replays = threads.map(site.ask, ["api/v1/reports/whatif?load=10&add=1x32:256:4&target_wait=1h"] * 4)
-        assert {each.status for each in replays} == {200, 503}
+        assert {answer.status for answer in threads.map(site.ask, ["usage"] * 20)} == {200}
+        replays = threads.map(
+            site.ask, [f"api/v1/reports/whatif?load=3&add=1x32:256:4&target_wait={n}h" for n in (1, 2, 3)]
+        )
+        assert {replay.status for replay in replays} == {200, 503}
 
 
 def test_the_first_page_says_that_the_daemon_has_stopped(tmp_path):
-    with open_ledger(tmp_path) as ledger, Web(tmp_path, "--state-dir", tmp_path) as server:
+    with open_ledger(tmp_path) as ledger, Web(tmp_path, "--state-dir", tmp_path) as server, sole_daemon(tmp_path, []):
         AlertWatch(ledger, Settings(), "ap.test").record([finished(60, 60, schedd="ap.test")])
         for age_seconds, is_stale in ((10, False), (7200, True)):
             with ledger.transaction():
-                set_queue_time(ledger, "ap.test", int(time.time()) - age_seconds)
+                QUEUE_TIME.put(ledger, int(time.time()) - age_seconds, "ap.test")
             assert ("Out of date" in server.ask("").text) == is_stale
 
 
@@ -117,3 +123,10 @@ def test_pages_lead_on_from_a_shared_id_and_from_an_old_batch(tmp_path):
     with Web(tmp_path, "--from", save(tmp_path / "ads", *ads)) as server:
         assert re.findall(r'href="\./job\?id=1\.0&amp;schedd=(\w+)', server.ask("search?q=1.0").text) == ["ap1", "ap2"]
         assert server.ask("search?q=old").text.count(">1.0</a>") == 2
+
+
+def test_a_page_shows_htcondors_own_words_as_they_are(tmp_path):
+    reason = "Try again with --big-disk. See --help."
+    held = finished(600, 60, JobStatus=5, LastJobStatus=2, HoldReasonCode=3, HoldReason=reason, ExitCode=None)
+    with Web(tmp_path, "--from", save(tmp_path / "history", held)) as server:
+        assert [reason[:-1] in server.ask(page).text for page in ("failures", "job?id=1.0")] == [True, True]

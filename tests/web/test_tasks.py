@@ -9,10 +9,11 @@ from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
 from condormeter.ledger.opening import open_ledger
-from dev.made_up import finished, save
+from condormeter.text import iso_time
+from dev.made_up import DAY, finished, save
 from dev.made_up_pool import SLOW_HOST
 from dev.servers import Web
-from tests.helpers import HOSTILE_TEXTS, pick, report
+from tests.helpers import HOSTILE_TEXTS, pick, report, unix
 
 PAGES = [
     "",
@@ -28,17 +29,20 @@ PAGES = [
     "capacity",
     "alerts",
 ]
+PAGES += ["waiting", "sizes", "savings", "months", "daemons", "project?project=align"]
 PAGES += ["owner?owner=theory1", "group?group=physics", "batch?batch=train-final", "host?host=node07", "search?q=ics"]
+NOTHING_IS_CUT = "[...document.querySelectorAll('.scroll, td')].every(box => box.scrollWidth <= box.clientWidth + 1)"
 
 
 def assert_usable(tab):
     violations = Axe().run(tab).response["violations"]
     assert [
-        (tab.url, each["id"], each["nodes"][0]["html"])
-        for each in violations
-        if each["impact"] in ("serious", "critical")
+        (tab.url, violation["id"], violation["nodes"][0]["html"])
+        for violation in violations
+        if violation["impact"] in ("serious", "critical")
     ] == []
     assert tab.evaluate("document.documentElement.scrollWidth <= innerWidth"), tab.url
+    assert tab.viewport_size["width"] > 700 or tab.evaluate(NOTHING_IS_CUT), tab.url
 
 
 def card(tab, heading):
@@ -54,9 +58,7 @@ def test_from_the_pools_waste_to_the_line_for_a_submit_file(tab, site):
     card(tab, "Recent jobs").locator("tr", has_text="completed").locator("a[href^='./job?']").first.click()
     expect(tab.locator("pre")).to_have_text("request_cpus = 1")
     assert_usable(tab)
-    bar = "Object.values(Chart.instances)[0].getSortedVisibleDatasetMetas().at(-1).data[0].getCenterPoint()"
-    tab.locator("canvas").hover(position=tab.evaluate(bar))
-    tab.wait_for_function("() => Object.values(Chart.instances)[0].tooltip.body?.[0].lines[0].includes(' to ')")
+    assert " to " in tab.locator("figure.lanes rect title").last.text_content()
 
 
 def test_from_an_alert_to_its_host(tab, site):
@@ -70,7 +72,8 @@ def test_a_statement_is_downloaded(tab, site, demo_config, tmp_path):
     tab.goto(f"{site.url}/usage")
     for label, text in (("Before", "yesterday"), ("Group", "physics")):
         tab.get_by_role("textbox", name=label).fill(text)
-    tab.get_by_role("textbox", name="From").fill(since := report("runs", "--config", demo_config)[0]["end_time"][:10])
+    first_time = unix(report("runs", "--config", demo_config)[0]["end_time"])
+    tab.get_by_role("textbox", name="From").fill(since := iso_time(first_time + DAY)[:10])
     tab.get_by_label("Subgroups").check()
     tab.get_by_role("button", name="Show").click()
     with tab.expect_download() as download:
@@ -124,7 +127,7 @@ def test_the_first_page_refreshes_and_says_when_it_cannot(tab, site):
     tab.context.set_offline(True)
     tab.clock.fast_forward(31_000)
     expect(tab.get_by_role("alert")).to_contain_text("does not answer")
-    tab.complaints[:] = [each for each in tab.complaints if "ERR_INTERNET_DISCONNECTED" not in each]
+    tab.complaints[:] = [complaint for complaint in tab.complaints if "ERR_INTERNET_DISCONNECTED" not in complaint]
 
 
 @pytest.mark.parametrize(("width", "scheme"), [(390, "dark"), (1440, "light")])

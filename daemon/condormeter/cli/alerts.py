@@ -3,53 +3,31 @@
 import getpass
 import os
 import time
-from datetime import datetime, timedelta
-from pathlib import Path
+from datetime import datetime
 from typing import Annotated
-from zoneinfo import ZoneInfo
 
 import typer
 from typer import Argument, Option
 
 from condormeter.cli.common import (
-    EXIT_INCOMPLETE,
     Place,
-    Since,
-    Until,
-    parse_period,
-    say,
     show_upgrade_progress,
     with_option_groups,
 )
-from condormeter.cli.output import OutputFlags
-from condormeter.cli.sources import SourceFlags
+from condormeter.cli.reports import group_with_reports
 from condormeter.errors import CondormeterError
-from condormeter.ledger.opening import open_ledger, read_ledger, require_ledger
+from condormeter.ledger.opening import open_ledger, require_ledger
 from condormeter.model.units import SECONDS_PER_DAY
-from condormeter.text import counted, printable
+from condormeter.text import printable
 
 app = typer.Typer(
+    cls=group_with_reports("condormeter alerts", {"list": "alerts"}),
     no_args_is_help=True,
     rich_markup_mode=None,
     help="List, silence and test alerts.",
     epilog="Example: condormeter alerts list",
 )
 _LONGEST_SILENCE_SECONDS = 10 * 366 * SECONDS_PER_DAY
-
-
-@app.command("list", epilog="Example: condormeter alerts list --format json")
-@with_option_groups
-def list_(
-    place: Place, output: OutputFlags, owner: Annotated[str | None, Option(metavar="NAME", help="Only these.")] = None
-) -> None:
-    """What fires and since when, and what is silenced. Sections: alerts, silences, undelivered."""
-    from condormeter.reports.alerts import alerts_report
-    from condormeter.reports.selection import Selection
-
-    settings = place.settings()
-    selection = Selection(zone=settings.timezone, owner=owner)
-    with read_ledger(settings.state_dir, say) as ledger:
-        output.write(alerts_report(ledger, selection, settings), selection)
 
 
 @app.command(epilog='Example: condormeter alerts silence --host node17 --for 2d --comment "new disk is on order"')
@@ -64,12 +42,12 @@ def silence(
     rule: Annotated[str | None, Option(metavar="NAME", help="Alerts by this rule.")] = None,
 ) -> None:
     """Send no messages about some alerts for a while. They must have all the names given. No restart is needed."""
-    from condormeter.alerts.evaluator import AlertEvaluator
+    from condormeter.alerts.evaluator import require_rule
     from condormeter.ledger.alerts import add_silence, load_alerts
     from condormeter.model.alerts import Silence
     from condormeter.reports.selection import parse_duration
 
-    settings, seconds, now = place.settings(), parse_duration(length, "--for"), int(time.time())
+    settings, seconds, now = place.settings(), parse_duration(length, "for"), int(time.time())
     if not (owner or batch or host or rule):
         raise CondormeterError("name what to silence: --owner, --batch, --host or --rule")
     if host and (owner or batch):
@@ -77,14 +55,14 @@ def silence(
     if not 1 <= seconds <= _LONGEST_SILENCE_SECONDS:
         raise CondormeterError("--for must be between a second and ten years")
     if rule:
-        AlertEvaluator(settings.alerts).require_rule(rule := rule.lower(), "--rule")
+        require_rule(rule := rule.lower(), "--rule")
     require_ledger(settings.state_dir)
     author = os.environ.get("SUDO_USER") or getpass.getuser()
     new = Silence(0, now, now + round(seconds), comment, author, owner or None, batch or None, host or None, rule)
     with open_ledger(settings.state_dir, show_upgrade_progress()) as ledger:
         add_silence(ledger, new)
         firing = (alert for alert in load_alerts(ledger) if alert.is_firing)
-        covered = sum(any(new.covers(alert.subject, each) for each in alert.rules) for alert in firing)
+        covered = sum(any(new.covers(alert.subject, rule) for rule in alert.rules) for alert in firing)
     until = datetime.fromtimestamp(new.until_time, settings.timezone).strftime("%Y-%m-%d %H:%M %Z")
     print(f"Silence {new.id} lasts until {until}. Alerts that fire now and that it covers: {covered}.")
 
@@ -124,49 +102,3 @@ def try_out(
     elif owners and not settings.alerts.mail_owners:
         print("note  owners: they get digests, but no alerts until alerts.mail_owners is true")
     raise typer.Exit(int(has_failed))
-
-
-@with_option_groups
-def digest(
-    source: SourceFlags,
-    since: Since = None,
-    until: Until = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Write OWNER.eml files there, and send nothing.")] = None,
-) -> None:
-    """Mail each owner what to change, once for a period. By default that is last week, from Monday to Monday."""
-    from condormeter.reports.digest import digests
-    from condormeter.reports.selection import Selection
-    from condormeter.service.digest import send_digests, write_digests
-
-    settings, sources = source.settings(), source.sources
-    mail, period = settings.mail, _digest_period(since, until, settings.timezone)
-    if not out and (sources or not (mail.host and (mail.admins or mail.owner_address or mail.owner_addresses))):
-        cause = "with --from, nothing would record what was sent" if sources else "[mail] has no host or no addresses"
-        raise CondormeterError(f"{cause}; give --out DIR to write the mails to files")
-    with source.open(settings) as (ledger, losses):
-        selection = Selection(zone=settings.timezone, since_time=period[0], until_time=period[1])
-        found = list(digests(ledger, selection, settings))
-    if not found:
-        say(f"Nothing ran from {selection.local(period[0])} to {selection.local(period[1])}, so there is no digest.")
-    elif out:
-        write_digests(found, settings, out)
-        say(f"Wrote {counted(len(found) - 1, 'mail')} for owners to {out}, and the pool's to {out / 'admins'}.")
-    else:
-        with open_ledger(settings.state_dir, show_upgrade_progress()) as ledger:
-            sent = send_digests(found, settings, ledger, period)
-        say(f"Mails sent: {sent.mails}." + f" Sent before, for this period: {sent.earlier}." * bool(sent.earlier))
-        for fault in sent.faults:
-            say(f"Left out: {fault}.")
-        losses = len(sent.faults)
-    if losses:
-        raise typer.Exit(EXIT_INCOMPLETE)
-
-
-def _digest_period(since: str | None, until: str | None, zone: ZoneInfo) -> tuple[int, int]:
-    since_time, until_time = parse_period(since, until, zone)
-    if since:
-        return since_time, until_time if until else max(since_time + 1, int(time.time()))
-    end = datetime.fromtimestamp(until_time if until else time.time(), zone)
-    if not until:
-        end = end.replace(hour=0, minute=0, second=0, microsecond=0) - timedelta(days=end.weekday())
-    return max(0, int((end - timedelta(weeks=1)).timestamp())), int(end.timestamp())

@@ -3,24 +3,23 @@
 import inspect
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import datetime
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
-from zoneinfo import ZoneInfo
 
 from typer import Option
 
-from condormeter.errors import CondormeterError
+from condormeter.ledger.database import Ledger
+from condormeter.ledger.opening import read_ledger, scratch_ledger
 from condormeter.model.units import END_OF_TIME
 from condormeter.service import systemd
 from condormeter.text import printable
 
 if TYPE_CHECKING:
     from condormeter.collect.importer import ImportSummary
-    from condormeter.ledger.database import Ledger
     from condormeter.settings.sections import Settings
 
 EXIT_INCOMPLETE = 3
@@ -42,8 +41,10 @@ class Place:
     """To explain an error of SQLite's, which names no file."""
 
     def settings(self, **flags: Any) -> "Settings":
-        from condormeter.settings.loading import load_settings
+        from condormeter.settings.loading import load_settings, unknown_variables
 
+        for name in unknown_variables():
+            say(f"condormeter: {name}: no such setting, so it is passed over")
         settings = load_settings(self.config, state_dir=self.state_dir, **flags)
         Place.chosen_state_dir = settings.state_dir
         return settings
@@ -78,9 +79,13 @@ class LogFlags:
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Spreads each parameter that is a dataclass into its options."""
+    """Spread each parameter that is a dataclass into its options."""
     own = inspect.signature(command).parameters
-    groups = {name: each.annotation for name, each in own.items() if hasattr(each.annotation, "__dataclass_fields__")}
+    groups = {
+        name: parameter.annotation
+        for name, parameter in own.items()
+        if hasattr(parameter.annotation, "__dataclass_fields__")
+    }
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @wraps(command)
@@ -90,10 +95,11 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
         }
         command(**values, **grouped)
 
-    parameters = [each for name, each in own.items() if name not in groups]
-    parameters += [each for group in members.values() for each in group.values()]
-    spread.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])  # type: ignore[attr-defined]
-    spread.__annotations__ = {each.name: each.annotation for each in parameters}
+    parameters = [parameter for name, parameter in own.items() if name not in groups]
+    parameters += [parameter for group in members.values() for parameter in group.values()]
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    spread.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return spread
 
 
@@ -101,17 +107,7 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
-def parse_period(since: str | None, until: str | None, zone: ZoneInfo) -> tuple[int, int]:
-    from condormeter.reports.selection import parse_time
-
-    now = datetime.now(zone)
-    since_time, until_time = parse_time(since, now) if since else 0, parse_time(until, now) if until else END_OF_TIME
-    if since_time >= until_time:
-        raise CondormeterError("--since must be before --until, which is not included")
-    return since_time, until_time
-
-
-def import_files(ledger: "Ledger", settings: "Settings", paths: list[Path], flags: LogFlags) -> "ImportSummary":
+def import_files(ledger: Ledger, settings: "Settings", paths: list[Path], flags: LogFlags) -> "ImportSummary":
     from condormeter.collect.importer import Importer
     from condormeter.reports.selection import find_zone
     from condormeter.sources.files.input_file import LogOptions
@@ -144,7 +140,7 @@ def _every(seconds: float, first_seconds: float) -> Callable[[], bool]:
 
 
 def show_upgrade_progress() -> Callable[[str, int, int], None]:
-    """A line every few seconds, which suits a terminal and the journal alike."""
+    """Return a function that prints a line every few seconds, for a terminal and the journal alike."""
     is_due = _every(_PROGRESS_SECONDS, 1)
 
     def show(step: str, done: int, total: int) -> None:
@@ -177,3 +173,44 @@ def start_logging(level: str) -> None:
         wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
     )
+
+
+@dataclass
+class _Places:
+    config: Annotated[Path | None, Option(metavar="FILE", help="The TOML configuration.")] = None
+    state_dirs: Annotated[
+        list[Path] | None,
+        Option("--state-dir", metavar="DIR", help="Where the ledger is. Repeat it to read several ledgers as one."),
+    ] = None
+    sources: Annotated[
+        list[Path] | None,
+        Option(
+            "--from",
+            metavar="PATH",
+            help="Read this file or directory, or - for standard input, and not the ledger. Repeatable.",
+        ),
+    ] = None
+
+
+@dataclass
+class SourceFlags(LogFlags, _Places):
+    def settings(self, **flags: Any) -> "Settings":
+        return Place(self.config, next(iter(self.state_dirs or ()), None)).settings(**flags)
+
+    @contextmanager
+    def open(
+        self, settings: "Settings", period: tuple[int, int] = (0, END_OF_TIME), *, is_scratch: bool = False
+    ) -> Iterator[tuple[Ledger, int]]:
+        """Yield a ledger, and how many records or files could not be read."""
+        state_dirs = list(dict.fromkeys(path.resolve() for path in self.state_dirs or ()))
+        if self.sources or is_scratch:
+            opened = scratch_ledger()
+        elif len(state_dirs) > 1:
+            from condormeter.ledger.merging import merged_ledgers
+
+            opened = merged_ledgers(state_dirs, settings.reconciling, period, say)
+        else:
+            opened = read_ledger(settings.state_dir, say)
+        with opened as ledger:
+            ledger.policy = settings.reconciling
+            yield ledger, import_files(ledger, settings, self.sources, self).lost_records if self.sources else 0

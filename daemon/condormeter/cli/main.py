@@ -17,7 +17,7 @@ import typer
 from typer import Argument, Option
 
 from condormeter import __version__
-from condormeter.cli import alerts, exports, reports
+from condormeter.cli import alerts, exports, install, letters
 from condormeter.cli.common import (
     EXIT_INCOMPLETE,
     InfluxFlags,
@@ -25,22 +25,24 @@ from condormeter.cli.common import (
     Place,
     Pools,
     Since,
+    SourceFlags,
     Until,
     import_files,
-    parse_period,
     say,
     show_upgrade_progress,
     start_logging,
     with_option_groups,
 )
-from condormeter.cli.sources import SourceFlags
+from condormeter.cli.reports import group_with_reports
 from condormeter.errors import CondormeterError
 from condormeter.ledger.database import Ledger
-from condormeter.ledger.errors import explain
-from condormeter.ledger.locks import running_daemon, sole_daemon
-from condormeter.ledger.migrations import UpgradeProgress
+from condormeter.ledger.directory import explain, running_daemon, sole_daemon
 from condormeter.ledger.opening import open_ledger, require_ledger
+from condormeter.ledger.rollups.refreshing import refresh_rollups
+from condormeter.ledger.upgrade import UpgradeProgress
 from condormeter.outputs.influx.backlog import OUTPUT, Withheld, trust_the_ledger
+from condormeter.reports.questions import NAMES
+from condormeter.reports.selection import parse_period
 from condormeter.text import printable
 
 if TYPE_CHECKING:
@@ -48,6 +50,7 @@ if TYPE_CHECKING:
     from condormeter.settings.sections import Settings
 
 app = typer.Typer(
+    cls=group_with_reports("condormeter", {"job": "job"}),
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -141,9 +144,9 @@ def _deliver(ledger: Ledger, settings: "Settings") -> None:
     if (daemon := running_daemon(settings.state_dir)) and OUTPUT in daemon.outputs:
         say("The running daemon will send the changes to InfluxDB.")
         return
-    from condormeter.outputs.influx.client import InfluxQueryError, InfluxUnavailableError
     from condormeter.outputs.influx.delivery import Delivery
     from condormeter.outputs.influx.sums import SumDelivery
+    from condormeter.sources.influx.connection import InfluxQueryError, InfluxUnavailableError
 
     sums = SumDelivery(delivery := Delivery(ledger, settings))
     try:
@@ -167,17 +170,23 @@ def _report_delivery(sums: "SumDelivery", withheld: Withheld, if_nothing: str) -
         f" Older than the bucket's retention, and so dropped there: {counts['expired']}." if counts["expired"] else ""
     )
     say(f"Points sent: {counts['sent']}.{expired}" if counts["sent"] else if_nothing)
-    for warning in sums.warnings:
-        say(f"Note: {warning}.")
     if withheld.sums:
         say(f"Incomplete: {withheld.message}.")
 
 
-app.add_typer(reports.app, name="report")
-app.command(epilog="Example: condormeter job 1234.0 --pool cm.example.org")(reports.job)
+app.add_typer(
+    typer.Typer(no_args_is_help=True, rich_markup_mode=None),
+    name="report",
+    cls=group_with_reports("condormeter report", {name: name for name in NAMES if name not in ("job", "alerts")}),
+    help="Answer questions from the ledger, or from HTCondor's files.",
+    epilog="Example: condormeter report usage --by group --since 30d",
+)
+app.command(epilog="Example: sudo condormeter setup --pool cm.example.org")(install.setup)
+app.command(epilog="Example: condormeter check --config /etc/condormeter/condormeter.toml")(install.check)
 app.add_typer(exports.app, name="export")
 app.add_typer(alerts.app, name="alerts")
-app.command(epilog="Example: condormeter digest --since 7d --out mails")(alerts.digest)
+app.command(epilog="Example: condormeter digest --since 7d --out mails")(letters.digest)
+app.command(epilog="Example: condormeter statements --month 2026-11 --out mails")(letters.statements)
 
 
 @app.command(epilog="Example: condormeter serve --from /var/lib/condor/spool/history")
@@ -186,53 +195,22 @@ def serve(
     source: SourceFlags, port: Annotated[int | None, Option(metavar="N", help="On loopback; 9811 by default.")] = None
 ) -> None:
     """Show the ledger in a browser, and as a JSON API. With --from it needs no daemon."""
+    from condormeter.settings.loading import find_config_file
     from condormeter.web import app as web
-    from condormeter.web.access import check_exposure
+    from condormeter.web.live_settings import LiveSettings
 
-    settings = source.settings(web={"port": port})
-    check_exposure(settings.web)
     if len(source.state_dirs or ()) > 1:
         raise CondormeterError("serve shows one ledger, so give --state-dir once")
     # uvicorn passes the signal on once it has stopped, and the files' ledger must then be removed.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with ExitStack() as stack:
         if source.sources:
-            directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="condormeter-")))
-            settings = settings.model_copy(update={"state_dir": directory})
-            import_files(stack.enter_context(open_ledger(directory)), settings, source.sources, source)
-        require_ledger(settings.state_dir)
-        web.serve(settings, say)
-
-
-@app.command(epilog="Example: condormeter check --config /etc/condormeter/condormeter.toml")
-@with_option_groups
-def check(
-    place: Place,
-    influx: InfluxFlags,
-    pools: Pools = None,
-    no_pool: Annotated[bool, Option("--no-pool", help="Try everything but HTCondor.")] = False,
-    user: Annotated[
-        str | None,
-        Option(
-            metavar="NAME",
-            help="For root: try as the unit would run with this user, by default condormeter; or as root.",
-        ),
-    ] = None,
-) -> None:
-    """Try the settings, the pool and InfluxDB. For what fails, it names the cure."""
-    from condormeter.service.account import choose_account
-    from condormeter.service.check import check as try_everything
-    from condormeter.settings.loading import find_config_file
-    from condormeter.sources.pool.collector import local_pool
-
-    if account := choose_account(user):
-        account.adopt_environment()
-    settings, has_failed = place.settings(pools=pools, influx=influx.section), False
-    is_influx_alone = no_pool or bool(influx.influx_url and not settings.pools and not local_pool())
-    for result in try_everything(settings, account, find_config_file(place.config), asks_pool=not is_influx_alone):
-        print(printable(f"{result.level:<4}  {result.subject}: {result.text}"), flush=True)
-        has_failed |= result.level == "FAIL"
-    raise typer.Exit(int(has_failed))
+            source.state_dirs = [Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="condormeter-")))]
+        live = LiveSettings(partial(source.settings, web={"port": port}), find_config_file(source.config))
+        if source.sources:
+            import_files(stack.enter_context(open_ledger(live.get().state_dir)), live.get(), source.sources, source)
+        require_ledger(live.get().state_dir)
+        web.serve(live, say)
 
 
 @app.command(epilog="Example: condormeter resend --since 2026-11-01 --influx-url http://localhost:8086")
@@ -276,24 +254,25 @@ def resend(
 @app.command(epilog="Example: condormeter upgrade --state-dir /var/lib/condormeter")
 @with_option_groups
 def upgrade(place: Place) -> None:
-    """Bring the ledger to this release's format. The daemon does so too, as it starts. It is safe to interrupt."""
+    """Bring the ledger's format and rollups up to date. The daemon does so too. It is safe to interrupt."""
     state_dir = place.settings().state_dir
     require_ledger(state_dir)
-    with open_ledger(state_dir, show_upgrade_progress()):
+    with open_ledger(state_dir, on_progress := show_upgrade_progress()) as ledger:
+        refresh_rollups(ledger, on_progress)
         say("The ledger is up to date.")
 
 
 @app.command(epilog="Example: condormeter recompute --config /etc/condormeter/condormeter.toml")
 @with_option_groups
 def recompute(place: Place, influx: InfluxFlags) -> None:
-    """Apply new settings to past jobs. Those are the default watts, PUE, CO2 figure and job type pattern."""
+    """Work out past jobs again: after an upgrade, or for new default watts, PUE, CO2 intensity or job types."""
     from condormeter.ledger.recorder import Recorder
 
     settings = place.settings(influx=influx.section)
     start_logging(settings.log_level)
     require_ledger(settings.state_dir)
     with open_ledger(settings.state_dir, show_upgrade_progress()) as ledger:
-        Recorder(ledger, settings.policy).recompute()
+        Recorder(ledger, settings.reconciling).recompute()
         say("All jobs have been worked out again.")
         _deliver(ledger, settings)
 

@@ -5,36 +5,46 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 
 from msgspec import Struct, structs
 
+from condormeter.collect.daemons import note_daemons
 from condormeter.errors import CondormeterError
 from condormeter.ledger.dags import save_dag_events, save_dag_file
 from condormeter.ledger.database import BULK_JOBS, Ledger
-from condormeter.ledger.gaps import close_gaps, open_gaps
-from condormeter.ledger.gauges import note_slots
-from condormeter.ledger.locks import running_daemon
+from condormeter.ledger.directory import running_daemon
+from condormeter.ledger.gauges import note_slots, sole_pool
 from condormeter.ledger.recorder import Recorder
-from condormeter.ledger.schedds import pools_by_schedd
-from condormeter.ledger.sums.hosts import refresh_hosts
+from condormeter.ledger.rollups.refreshing import add_to_rollups, refresh_rollups
+from condormeter.ledger.schedds import QUEUE_TIME, SCHEDD_VERSION, close_gaps, open_gaps, pools_by_schedd
+from condormeter.model.daemons import DaemonStatus
 from condormeter.model.dags.files import DagEvent, DagFile
-from condormeter.model.planning.machines import machines_of
-from condormeter.model.planning.slots import pool_capacity
+from condormeter.model.diagnosis.requests import parse_version
+from condormeter.model.planning.slots import machines_of, pool_capacity
 from condormeter.model.runs.evidence import JobLog, Observation
 from condormeter.model.runs.gaps import GapCoverage
 from condormeter.model.units import MIB
 from condormeter.settings.sections import CondorSettings, Settings
-from condormeter.sources.files.batches import Batch, EndOfFile, Input, read_batches
 from condormeter.sources.files.input_file import Assumption, Fault, LogOptions
-from condormeter.sources.files.reader import SlotReading, dag_file_beside
+from condormeter.sources.files.reader import (
+    Batch,
+    EndOfFile,
+    Input,
+    ScheddVersion,
+    SlotReading,
+    dag_file_beside,
+    read_batches,
+)
 from condormeter.sources.pool.collector import local_pool
 from condormeter.sources.pool.workers import Workers
 
 _MAX_SHOWN_FAULTS = 100
 _WORTH_A_WORKER_BYTES = 2 * MIB
+_RECORDS_TO_ADD_UP = 10_000
 
 
 class ImportSummary(Struct):
@@ -52,30 +62,49 @@ class Importer:
     ) -> None:
         self.ledger, self.settings, self.log_options, self.warn = ledger, settings, log_options, warn
         self.summary = ImportSummary()
-        self._recorder = Recorder(ledger, settings.policy)
-        self._pool = settings.pool_name or next(iter(settings.pools), None) or local_pool()
+        self._recorder = Recorder(ledger, settings.reconciling)
+        # However its collector is spelt today, a ledger's only pool is the one that its files are about.
+        self._pool = settings.pool_name or sole_pool(ledger) or next(iter(settings.pools), None) or local_pool()
         self._gaps = GapCoverage(open_gaps(ledger))
         self._changed = bytearray()
         """A byte for each evidence id, since a job may come in many batches and a set of millions would be large."""
         self._slots: list[SlotReading] = []
+        self._daemons: list[DaemonStatus] = []
         self._said: set[str] = set()
+        self._versions: defaultdict[str, set[str]] = defaultdict(set)
 
     def run(self, paths: list[Path], on_progress: Callable[[int, int], None]) -> ImportSummary:
-        """`on_progress` takes the bytes done and the bytes in all."""
+        """Import the files. `on_progress` takes the bytes done and the bytes in all."""
         known_schedds = frozenset(pools_by_schedd(self.ledger))
         options = structs.replace(self.settings.ad_options, known_schedds=known_schedds)
         with ExitStack() as cleanup:
-            inputs = tuple(each for path in paths for each in _expand(path, cleanup))
-            total_bytes = sum(each.size_bytes for each in inputs)
+            inputs = tuple(input_file for path in paths for input_file in _expand(path, cleanup))
+            total_bytes = sum(input_file.size_bytes for input_file in inputs)
             batches = read_batches(inputs, options, self.log_options)
             if total_bytes > _WORTH_A_WORKER_BYTES:
                 workers = cleanup.enter_context(Workers(CondorSettings(timeout_seconds=3600)))
                 batches = workers.call(read_batches, inputs, options, self.log_options)
+            # SQLite adds up what has been recorded while Python works out the next jobs.
+            thread, adding = cleanup.enter_context(ThreadPoolExecutor(1)), list[Future[None]]()
             for batch in batches:
                 self._take(batch)
                 on_progress(batch.done_bytes, total_bytes)
+                if self.summary.records > _RECORDS_TO_ADD_UP * (len(adding) + 1) and all(map(Future.done, adding)):
+                    adding.append(thread.submit(add_to_rollups, self.ledger))
+        for added in adding:
+            added.result()
         self._recorder.settle_unpolled()
-        refresh_hosts(self.ledger)
+        # A job has the version that it was submitted with. A poll knows better.
+        for schedd in (self._versions.keys() & pools_by_schedd(self.ledger).keys()) - QUEUE_TIME.by_name(
+            self.ledger
+        ).keys():
+            texts = [SCHEDD_VERSION.get(self.ledger, schedd), *self._versions[schedd]]
+            SCHEDD_VERSION.put(self.ledger, max(texts, key=lambda text: parse_version(text) or ()), schedd)
+        # Beside polls, the daemons that a file lacks would seem to have vanished.
+        if self._daemons and self.ledger.is_scratch:
+            time = max(status.heard_time or 0 for status in self._daemons)
+            note_daemons(self.ledger, self._pool or "none", self._daemons, time, self.settings.alerts)
+        refresh_rollups(self.ledger)
         if filled := self._gaps.filled():
             close_gaps(self.ledger, filled)
         self.summary.filled_gaps, self.summary.changed_jobs = len(filled), self._changed.count(1)
@@ -91,6 +120,10 @@ class Importer:
                 by_job[item.cluster, item.proc].append(item)
             elif isinstance(item, SlotReading):
                 self._slots.append(item)
+            elif isinstance(item, DaemonStatus):
+                self._daemons.append(item)
+            elif isinstance(item, ScheddVersion):
+                self._versions[item.schedd].add(item.text)
             elif isinstance(item, DagFile):
                 save_dag_file(self.ledger, item)
             elif isinstance(item, DagEvent):
@@ -111,10 +144,8 @@ class Importer:
             self.ledger.give_way()
 
     def _record(self, items: list[Observation | JobLog]) -> None:
-        ads, logs = (
-            [each for each in items if isinstance(each, Observation)],
-            [each for each in items if isinstance(each, JobLog)],
-        )
+        ads = [item for item in items if isinstance(item, Observation)]
+        logs = [log for log in items if isinstance(log, JobLog)]
         recorded = self._recorder.record(ads, logs, pool=self._pool)
         self._gaps.note(ads)
         self.summary.records += len(items)
@@ -126,6 +157,8 @@ class Importer:
                 self._changed[evidence_id] = has_changed
         for job_id in recorded.ambiguous_job_ids:
             self._lose(f"job {job_id} of a log is ambiguous, as it fits jobs of several schedds; give --log-schedd")
+        for job_id in recorded.unreadable_job_ids:
+            self._lose(f"job {job_id} could not be worked out, which is a fault of condormeter's; please report it")
         if recorded.pruned_records:
             self._say_once("Records older than what the ledger has pruned were left out, lest they count twice.")
 
@@ -135,13 +168,13 @@ class Importer:
         else:
             self.summary.files += 1
         if self._slots:
-            capacity = pool_capacity((each.slot for each in self._slots), self.settings.condor.usable_memory_mib * MIB)
+            capacity = pool_capacity((slot.slot for slot in self._slots), self.settings.condor.usable_memory_mib * MIB)
             note_slots(
                 self.ledger,
                 self._pool or "none",
-                max(each.time for each in self._slots),
+                max(slot.time for slot in self._slots),
                 capacity,
-                machines_of(each.slot for each in self._slots),
+                machines_of(slot.slot for slot in self._slots),
             )
             self._slots.clear()
 
@@ -161,8 +194,8 @@ def _expand(path: Path, cleanup: ExitStack) -> Iterator[Input]:
         return Input(file, name or str(file), file.stat().st_size, is_named)
 
     if path.is_dir():
-        yield from (found(each) for each in sorted(path.rglob("*")) if each.is_file())
-    elif path.is_file() and not path.is_relative_to("/dev"):
+        yield from (found(file) for file in sorted(path.rglob("*")) if file.is_file())
+    elif path.is_file() and not (path.is_relative_to("/dev/fd") or path == Path("/dev/stdin")):
         yield found(path, is_named=True)
         if (dag_file := dag_file_beside(path)).suffix == ".dag" and dag_file != path and dag_file.is_file():
             yield found(dag_file)

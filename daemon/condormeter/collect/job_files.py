@@ -8,6 +8,7 @@ from pathlib import Path
 
 import structlog
 
+from condormeter.ledger.database import StateColumn
 from condormeter.ledger.recorder import Recorder
 from condormeter.model.runs.evidence import Observation
 from condormeter.settings.ad_options import AdOptions
@@ -16,6 +17,7 @@ from condormeter.sources.files.input_file import Fault, LogOptions
 from condormeter.sources.files.reader import FileReader, UnknownFileError
 
 log = structlog.get_logger()
+_SINCE_NS = StateColumn("history_dirs", "since_ns", int, 0)
 _BATCH_FILES = 2000
 _SLACK_NS = 2 * 10**9
 """File times are coarse, so files this young are read again at the next poll."""
@@ -24,11 +26,10 @@ _SLACK_NS = 2 * 10**9
 class JobFileFollower:
     def __init__(self, recorder: Recorder, settings: CondorSettings, directory: Path) -> None:
         self.recorder, self.settings, self.directory = recorder, settings, directory
-        self._key = f"cursor:files:{directory}"
 
     def read_new_files(self, options: AdOptions, pool: str, on_recorded: Callable[[], None]) -> None:
         ledger, began_ns = self.recorder.ledger, time.time_ns()
-        since_ns = ledger.get(self._key, int, 0)
+        since_ns = _SINCE_NS.get(ledger, str(self.directory))
         if since_ns > began_ns:
             since_ns = 0  # The clock has stepped back.
         reader = FileReader(options, LogOptions())
@@ -40,11 +41,11 @@ class JobFileFollower:
                 ads = [ad for path in paths for ad in _read(reader, path) if self.settings.covers(ad.schedd)]
                 self.recorder.record(ads, pool=pool)
                 on_recorded()
-        ledger.put(self._key, began_ns - _SLACK_NS)
+        _SINCE_NS.put(ledger, began_ns - _SLACK_NS, str(self.directory))
 
 
 def _changed_ns(entry: os.DirEntry[str]) -> int:
-    """The rename into place sets this time. A site's own clean-up may take a file away at any moment."""
+    """Return when a file was renamed into place. A site's own clean-up may take it away at any moment."""
     try:
         return entry.stat().st_ctime_ns
     except FileNotFoundError:

@@ -10,15 +10,15 @@ from msgspec import Struct
 from condormeter.ledger.database import BULK_JOBS, IN_LIST, Ledger, as_list
 from condormeter.ledger.evidence import EvidenceStore
 from condormeter.ledger.outbox import save_keys
-from condormeter.ledger.retention import pruned_until_time
+from condormeter.ledger.queries import PRUNED_UNTIL
 from condormeter.ledger.reviser import JobChange, Reviser
 from condormeter.ledger.revision import Revision, write_anew
-from condormeter.ledger.sums.hosts import refresh_hosts
-from condormeter.ledger.sums.published import SUM_OFFERS
-from condormeter.ledger.tables import JOBS, RUNS, RecordTable, StoredRecord
+from condormeter.ledger.rollups.refreshing import refresh_rollups
+from condormeter.ledger.sums import note_sums_of_records
+from condormeter.ledger.tables import RECORD_TABLES, RecordTable, StoredRecord
 from condormeter.model.facts import Job, Run
 from condormeter.model.runs.archive import leaves_early_runs_alone
-from condormeter.model.runs.evidence import Evidence, JobLog, Observation, Source, job_key, merged
+from condormeter.model.runs.evidence import Evidence, JobLog, Observation, Source, job_key, merged, schedd_names
 from condormeter.model.runs.matching import closest, is_same_job
 from condormeter.model.runs.reconcile import Policy
 
@@ -32,6 +32,7 @@ class Recorded(Struct):
     """Of evidence that turned out to be about another of those jobs."""
     pruned_records: int = 0
     ambiguous_job_ids: list[str] = []
+    unreadable_job_ids: list[str] = []
 
 
 class Restored(Struct):
@@ -57,59 +58,60 @@ class Recorder:
         pool: str | None = None,
         settle: bool = False,
     ) -> Recorded:
-        """`pool` is that of schedds that are new to the ledger. `settle` makes runs ready without awaiting more."""
+        """Add evidence. `pool` is for new schedds, and `settle` makes runs ready without awaiting more."""
         result = Recorded()
         ads, logs = list(ads), list(logs)
         if ads or logs:
             with self.ledger.transaction():
                 changes, _ = self._match(self._unpruned(ads, logs, result), result)
-                self._reviser.revise(changes, pool, settle=settle)
+                unreadable = self._reviser.revise(changes, pool, settle=settle)
+                result.unreadable_job_ids = ["{}.{}".format(*job_change.evidence.job_id) for job_change in unreadable]
         return result
 
     def record_evidence(self, news: list[Evidence]) -> None:
-        """Another ledger's."""
+        """Add another ledger's evidence."""
         with self.ledger.transaction():
             self._reviser.revise(self._match(news, Recorded(), may_stand_alone=True)[0], None, settle=True)
 
     def restore(self, output: str, restored: list[Restored]) -> bool:
-        """Take in an output's records that the ledger lacks or knows otherwise. Returns whether any was new."""
-        records = [each.record for each in restored]
+        """Take in an output's records that the ledger lacks or knows otherwise. Return whether any was new."""
+        records = [other.record for other in restored]
         news = [
-            Evidence(restored_runs=[each]) if isinstance(each, Run) else Evidence(restored_job=each) for each in records
+            Evidence(restored_runs=[record]) if isinstance(record, Run) else Evidence(restored_job=record)
+            for record in records
         ]
         with self.ledger.transaction():
             changes, homes = self._match(news, Recorded(), may_stand_alone=True)
-            tables: tuple[RecordTable[Any], ...] = (RUNS, JOBS)
-            for table in tables:
+            for table in RECORD_TABLES:
                 own = [
-                    (each, home)
-                    for each, home in zip(restored, homes, strict=True)
-                    if isinstance(each.record, table.kind)
+                    (other, home)
+                    for other, home in zip(restored, homes, strict=True)
+                    if isinstance(other.record, table.kind)
                 ]
                 self._add_as_published(output, table, own)
-            # The output has their sums too. If the revision moves a record, the sum that it leaves must become zero.
-            self.ledger.add(SUM_OFFERS, 1)
             self._reviser.revise(list(dict.fromkeys([*changes, *filter(None, homes)])), records[0].pool, settle=True)
         return bool(changes)
 
     def _add_as_published(
         self, output: str, table: RecordTable[Any], restored: list[tuple[Restored, JobChange | None]]
     ) -> None:
-        """The revision that follows then continues or supersedes each of them, as if this ledger had sent it."""
+        """Store records as if this ledger had sent them, so that the next revision continues or supersedes them."""
         # Rows that the output has in another version must reach it again, even if they stay as they are.
-        write_anew(self.ledger, table, [each.row_id for each, _ in restored if each.row_id])
+        write_anew(self.ledger, table, [other.row_id for other, _ in restored if other.row_id])
         revision = Revision(self.ledger, table)
-        foreign = [(each, home) for each, home in restored if each.row_id is None and home]
-        revision.added = [StoredRecord(0, home.id, True, False, False, each.record) for each, home in foreign]
+        foreign = [(other, home) for other, home in restored if other.row_id is None and home]
+        revision.added = [StoredRecord(0, home.id, True, False, False, restored.record) for restored, home in foreign]
         # A row that no output has seen makes way, so that its record can take over the published one.
         own_rows = table.select(self.ledger, f"evidence_id {IN_LIST}", as_list({home.id for _, home in foreign}))
         revision.removed = [row for row in own_rows if not row.is_published]
         revision.write()
+        # The output has their sums too. If a record now moves, the sum that it leaves must become zero.
+        note_sums_of_records(self.ledger, table.name, [row.id for row in revision.added])
         save_keys(
             self.ledger,
             output,
             table,
-            [(row.id, each.key) for row, (each, _) in zip(revision.added, foreign, strict=False)],
+            [(row.id, restored.key) for row, (restored, _) in zip(revision.added, foreign, strict=False)],
         )
         for _, home in foreign:
             home.has_rows = True
@@ -122,7 +124,7 @@ class Recorder:
                 self._settle("schedd = ? AND polls >= ?", schedd, 0 if is_last else _SETTLE_POLLS)
 
     def settle_unpolled(self) -> None:
-        """For an import. Schedds that a daemon polls are left to it."""
+        """Make an import's runs ready. Schedds that a daemon polls are left to it."""
         polled = "SELECT name FROM schedds WHERE queue_time NOTNULL"
         while self._settle(f"coalesce(schedd, '') NOT IN ({polled}) LIMIT {BULK_JOBS}"):
             self.ledger.give_way()
@@ -134,18 +136,20 @@ class Recorder:
             with self.ledger.transaction():
                 if not (found := self._store.after(last_id, BULK_JOBS)):
                     break
-                changes = [self._reviser.make_whole(JobChange(each.id, each.key, each.evidence)) for each in found]
+                changes = [
+                    self._reviser.make_whole(JobChange(stored.id, stored.key, stored.evidence)) for stored in found
+                ]
                 self._reviser.revise(changes, None, settle=True)
             last_id = found[-1].id
             self.ledger.give_way()
-        refresh_hosts(self.ledger)
+        refresh_rollups(self.ledger)
 
-    def ads_on_record(self, ads: list[Observation]) -> defaultdict[str, list[Observation]]:
-        """The latest ads of the same jobs, by GlobalJobId."""
-        found: defaultdict[str, list[Observation]] = defaultdict(list)
-        for stored in self._store.of_jobs((job_key(ad.cluster, ad.proc) for ad in ads), {ad.schedd for ad in ads}):
-            if known := stored.evidence.observations:
-                found[known[0].global_id] = known
+    def ads_on_record(self, ads: list[Observation]) -> defaultdict[int, list[Observation]]:
+        """Return the latest ads of the same jobs of one schedd, by their keys."""
+        by_key, found = {job_key(ad.cluster, ad.proc): ad for ad in ads}, defaultdict[int, list[Observation]](list)
+        for stored in self._store.of_jobs(by_key, schedd_names(ads)):
+            if stored.evidence.observations and is_same_job(stored.evidence, Evidence([by_key[stored.key]])):
+                found[stored.key] = stored.evidence.observations
         return found
 
     def _settle(self, condition: str, *parameters: object) -> bool:
@@ -153,35 +157,32 @@ class Recorder:
             ids = [
                 id_ for (id_,) in self.ledger.rows(f"SELECT evidence_id FROM unsettled WHERE {condition}", *parameters)
             ]
-            changes = [JobChange(each.id, each.key, each.evidence) for each in self._store.by_ids(ids)]
+            changes = [JobChange(stored.id, stored.key, stored.evidence) for stored in self._store.by_ids(ids)]
             self.ledger.sql.execute(f"DELETE FROM unsettled WHERE evidence_id {IN_LIST}", (as_list(ids),))
             self._reviser.revise(changes, None, settle=True)
         return bool(ids)
 
     def _unpruned(self, ads: list[Observation], logs: list[JobLog], result: Recorded) -> list[Evidence]:
-        """A pruned job that came back with less evidence than before could be counted twice."""
-        horizon = pruned_until_time(self.ledger)
-        by_job: defaultdict[str, list[Observation]] = defaultdict(list)
+        """Gather the evidence by job. A pruned job is left out, as it could be counted twice."""
+        horizon = PRUNED_UNTIL.get(self.ledger)
+        by_job: defaultdict[object, list[Observation]] = defaultdict(list)
         for ad in ads:
-            if (
-                horizon
-                and (ad.source is Source.EPOCH or ad.is_final)
-                and (ad.completion_time or ad.seen_time or 0) <= horizon
-            ):
+            if horizon and (ad.source is Source.EPOCH or ad.is_final) and _end_time(ad) <= horizon:
                 result.pruned_records += 1
             else:
-                by_job[ad.global_id].append(ad)
-        recent_logs = [each for each in logs if each.events[-1].time > horizon]
+                by_job[ad.global_id, ad.owner, ad.schedd].append(ad)
+        recent_logs = [log for log in logs if log.events[-1].time > horizon]
         result.pruned_records += len(logs) - len(recent_logs)
-        news = [Evidence(merged(each) if each[1:] else each) for each in by_job.values()]
-        return news + [Evidence(logs=[each]) for each in recent_logs]
+        news = [Evidence(merged(job_ads) if job_ads[1:] else job_ads) for job_ads in by_job.values()]
+        return news + [Evidence(logs=[log]) for log in recent_logs]
 
     def _match(
         self, news: list[Evidence], result: Recorded, *, may_stand_alone: bool = False
     ) -> tuple[list[JobChange], list[JobChange | None]]:
-        """Returns the jobs that have changed, and the job that each piece of news went to."""
-        keys = [job_key(*each.job_id) for each in news]
-        schedds = {each.schedd for each in news} if all(each.observations for each in news) else None
+        """Return the jobs that have changed, and the job that each piece of news went to."""
+        keys = [job_key(*evidence.job_id) for evidence in news]
+        first_ads = [evidence.observations[0] for evidence in news if evidence.observations]
+        schedds = schedd_names(first_ads) if len(first_ads) == len(news) else None
         known: defaultdict[int, list[JobChange]] = defaultdict(list)
         for stored in self._store.of_jobs(keys, schedds):
             known[stored.key].append(JobChange(stored.id, stored.key, stored.evidence))
@@ -221,8 +222,13 @@ class Recorder:
         job.has_news |= job.evidence.absorb(news)
 
 
+def _end_time(ad: Observation) -> int:
+    """Return when an ad's run ended. In an epoch record, CompletionDate may be what the owner submitted."""
+    return (ad.is_final and ad.completion_time) or ad.seen_time or 0
+
+
 def _same_jobs(known: list[JobChange], news: Evidence) -> list[JobChange] | None:
-    """None if the news could be about any of several jobs."""
+    """Return the known jobs that the news is about, or None if it could be any of several."""
     matches = [job for job in known if is_same_job(job.evidence, news)]
     if all(is_same_job(one.evidence, other.evidence) for one, other in combinations(matches, 2)):
         return matches

@@ -8,10 +8,10 @@ from msgspec import structs
 
 from condormeter.ledger.database import IN_LIST, Ledger, as_list
 from condormeter.ledger.outbox import count_changes
-from condormeter.ledger.sums.writing import changing_sums
+from condormeter.ledger.rollups.marking import mark_changed, mark_stale
 from condormeter.ledger.tables import RecordTable, StoredRecord
 from condormeter.model.facts import Job, Run
-from condormeter.model.runs.revision import pair
+from condormeter.model.runs.published import pair
 
 R = TypeVar("R", Run, Job)
 
@@ -27,7 +27,7 @@ class Revision(Generic[R]):
     def replace(
         self, evidence_id: int, old_rows: list[StoredRecord[R]], records: list[R], is_settled: Callable[[R], bool]
     ) -> bool:
-        """Make `records` the job's rows. Returns whether one of them has ended and still awaits better evidence."""
+        """Make `records` the job's rows. Return whether one of them has ended and still awaits better evidence."""
         is_waiting = False
         continued = self._take_continued(evidence_id, old_rows, records) if old_rows else []
         for place, record in enumerate(records):
@@ -47,7 +47,7 @@ class Revision(Generic[R]):
     def _take_continued(
         self, evidence_id: int, old_rows: list[StoredRecord[R]], records: list[R]
     ) -> list[StoredRecord[R] | None]:
-        """For each record, the row that it continues. The other rows go, or stay as superseded."""
+        """Return the row that each record continues. The other rows go, or stay as superseded."""
         places = pair(records, [row.record for row in old_rows])
         for place in sorted(set(range(len(old_rows))).difference(places)):
             self.removed.append(unpaired := old_rows[place])
@@ -62,17 +62,17 @@ class Revision(Generic[R]):
         table: RecordTable[R] = self.table
         now, last_id = int(time.time()), ledger.last_id(table.name)
         removed_ids = as_list(row.id for row in self.removed)
-        with changing_sums(ledger, table.name) as sums:
-            if self.removed:
-                sums.subtract(f"id {IN_LIST}", removed_ids)
-                sql.execute(f"DELETE FROM {table.name} WHERE id {IN_LIST}", (removed_ids,))
-            moves = [(id_, row.id) for id_, row in enumerate(self.added, last_id + 1) if row.is_published]
-            sql.executemany(f"UPDATE {table.keys_table} SET row_id = ? WHERE row_id = ?", moves)
-            for id_, added in enumerate(self.added, last_id + 1):
-                added.id = id_
-            columns = ["id", "evidence_id", "is_ready", "superseded", "recorded_time", *table.column_types]
-            ledger.insert_wide(table.name, columns, [_values(row, now) for row in self.added])
-            sums.add("id > ?", last_id)
+        if self.removed:
+            mark_changed(ledger, table.name, f"id {IN_LIST}", removed_ids)
+            mark_stale(ledger, table.name, f"id {IN_LIST}", removed_ids)
+            sql.execute(f"DELETE FROM {table.name} WHERE id {IN_LIST}", (removed_ids,))
+        moves = [(id_, row.id) for id_, row in enumerate(self.added, last_id + 1) if row.is_published]
+        sql.executemany(f"UPDATE {table.keys_table} SET row_id = ? WHERE row_id = ?", moves)
+        for id_, added in enumerate(self.added, last_id + 1):
+            added.id = id_
+        columns = ["id", "evidence_id", "is_ready", "superseded", "recorded_time", *table.column_names]
+        ledger.insert_wide(table.name, columns, [_values(row, now) for row in self.added])
+        mark_changed(ledger, table.name, "id > ?", last_id)
         count_changes(
             ledger,
             table.name,
@@ -86,7 +86,7 @@ def _values(row: StoredRecord[Any], recorded_time: int) -> tuple[object, ...]:
 
 
 def write_anew(ledger: Ledger, table: RecordTable[R], ids: list[int]) -> None:
-    """The rows get later ids, so outputs are given them again."""
+    """Give the rows later ids, so that outputs get them again."""
     with ledger.transaction():
         revision = Revision(ledger, table)
         revision.removed = table.select(ledger, f"id {IN_LIST}", as_list(ids))

@@ -3,16 +3,14 @@
 A changed row is deleted and inserted again. So `id` orders the changes, and one number says how far an output has come.
 """
 
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
 from condormeter.ledger.database import Ledger
-from condormeter.model.declaration import fields_of
 from condormeter.model.facts import Job, Run
 
 R = TypeVar("R", Run, Job)
-_SQL_TYPES = {bool: "INTEGER", int: "INTEGER", float: "REAL", str: "TEXT"}
 
 
 class StoredRecord(Struct, Generic[R], gc=False):
@@ -31,8 +29,8 @@ class RecordTable(Generic[R]):
     def __init__(self, name: str, kind: type[R]) -> None:
         self.name, self.keys_table = name, f"keys_of_{name}"
         self.kind: type[R] = kind
-        self.column_types = {field: _SQL_TYPES[fields_of(kind)[field].type] for field in kind.__struct_fields__}
-        self.columns = ", ".join(f'"{field}"' for field in self.column_types)
+        self.column_names: tuple[str, ...] = kind.__struct_fields__
+        self.columns = ", ".join(f'"{name}"' for name in self.column_names)
 
     def select(self, ledger: Ledger, condition: str, *parameters: object) -> list[StoredRecord[R]]:
         is_published = f"EXISTS (SELECT 1 FROM {self.keys_table} WHERE row_id = id)"
@@ -42,11 +40,10 @@ class RecordTable(Generic[R]):
             for row in ledger.rows(f"{query} WHERE {condition}", *parameters)
         ]
 
-    def add_missing_columns(self, ledger: Ledger) -> None:
-        present = {row[1] for row in ledger.rows(f"PRAGMA table_info({self.name})")}
-        for name, sql_type in self.column_types.items():
-            if name not in present:
-                ledger.sql.execute(f'ALTER TABLE {self.name} ADD "{name}" {sql_type}')
-
 
 RUNS, JOBS = RecordTable("runs", Run), RecordTable("jobs", Job)
+RECORD_TABLES: tuple[RecordTable[Any], ...] = (RUNS, JOBS)
+ENDED_RUN, ENDED_JOB = "outcome != 'running'", "status IN ('completed', 'removed')"
+UNFINISHED_JOB = "status NOT IN ('completed', 'removed')"
+WAIT = "CAST(wait_seconds - coalesce(held_seconds, 0) AS INTEGER)"
+"""The time that a run waited for a slot while it was not on hold."""

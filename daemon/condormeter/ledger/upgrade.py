@@ -1,106 +1,136 @@
-"""Bring a ledger up to date. Every step is a short transaction, so an upgrade that was cut off goes on from there."""
+"""Bring a ledger up to date. Every step is a transaction, so an upgrade that was cut off goes on from there."""
 
+from collections.abc import Callable, Iterator
 from functools import partial
-from zlib import crc32
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+from msgspec import structs
 
 from condormeter.errors import CondormeterError
-from condormeter.ledger.database import Ledger
-from condormeter.ledger.errors import FILE_NAME
-from condormeter.ledger.layouts import PRESENT_LAYOUT, add_present_layout
-from condormeter.ledger.migrations import UpgradeProgress, format1, format2
-from condormeter.ledger.retention import pruned_until_time
-from condormeter.ledger.sums.definitions import SUM_INDEXES, SUM_TABLES, USAGE
-from condormeter.ledger.sums.hosts import HOST_INDEX, HOST_TABLES, refresh_hosts
-from condormeter.ledger.sums.published import SUM_OFFERS, WHOLE_SINCE
-from condormeter.ledger.sums.writing import add_to_sums
-from condormeter.ledger.tables import JOBS, RUNS
+from condormeter.ledger.dags import link_dags, link_running_dags, link_sub_dags
+from condormeter.ledger.database import BULK_JOBS, IN_LIST, Ledger, StateColumn, as_list
+from condormeter.ledger.directory import FILE_NAME
+from condormeter.ledger.evidence import add_present_layout, has_present_layout, running_ads
+from condormeter.ledger.migrations import format2
+from condormeter.ledger.revision import Revision
+from condormeter.ledger.schedds import GroupSpellings
+from condormeter.ledger.tables import RECORD_TABLES, RecordTable, StoredRecord
+from condormeter.model.dags.files import DagFile
+from condormeter.model.facts import Job
+from condormeter.model.runs.causes import classify
 
-MIGRATIONS = (format1, format2)
+FORMAT = 3
+UpgradeProgress = Callable[[str, int, int], None]
+"""Takes the name of a step, and how much of how much is done."""
 _APPLICATION_ID = 0x434D5452
-_DEFINITIONS, _SUMS_BUILT = "definitions", "sums_built_until_id"
-_ROWS_AT_ONCE = 20_000
-
-
-def _present_definitions() -> dict[str, int]:
-    """Checksums of all that follows from the declarations in the code."""
-    texts = {table.name: repr(table) for table in SUM_TABLES} | SUM_INDEXES
-    # Hosts are marked as stale while the usage is added up, so that is made anew with them.
-    texts[USAGE.name] += repr(HOST_TABLES)
-    texts |= {"layout": PRESENT_LAYOUT, "columns": RUNS.columns + JOBS.columns}
-    return {name: crc32(text.encode()) for name, text in texts.items()}
+_PENDING_STEPS = StateColumn("ledger_state", "upgrade_steps", list[str], [])
 
 
 def is_current(ledger: Ledger) -> bool:
-    """Refuses a file that is no ledger, or one from a newer release."""
+    """Tell whether the ledger needs no upgrade. Refuses a file that is no ledger, or is from a newer release."""
     path, version = ledger.state_dir / FILE_NAME, ledger.value("PRAGMA user_version")
     if ledger.value("SELECT count(*) FROM sqlite_master") and ledger.value("PRAGMA application_id") != _APPLICATION_ID:
         raise CondormeterError(f"{path} is not a condormeter ledger, and was left as it is")
-    if version > len(MIGRATIONS):
+    if version > FORMAT:
         raise CondormeterError(
-            f"{path} has format {version}, from a newer release; this one reads up to {len(MIGRATIONS)}. "
+            f"{path} has format {version}, from a newer release; this one reads up to {FORMAT}. "
             "Upgrade condormeter. The ledger was left as it is"
         )
-    is_built = version == len(MIGRATIONS) and not ledger.get(_SUMS_BUILT, dict[str, int], {})
-    return (
-        is_built and ledger.get(_DEFINITIONS, dict[str, int], {}) == _present_definitions() and format2.is_done(ledger)
-    )
+    return version == FORMAT and has_present_layout(ledger) and not _PENDING_STEPS.get(ledger)
 
 
 def upgrade(ledger: Ledger, on_progress: UpgradeProgress) -> None:
-    """The format's number rises first, so that an older release refuses a ledger that is half upgraded."""
-    for number, migration in enumerate(MIGRATIONS, 1):
-        if ledger.value("PRAGMA user_version") < number:
-            with ledger.transaction() as sql:
-                for statement in migration.SCRIPT.split(";"):
-                    sql.execute(statement)
-                sql.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                sql.execute(f"PRAGMA user_version = {number}")
-    _follow_declarations(ledger)
-    format2.move_rows(ledger, on_progress)
-    _build_sums(ledger, on_progress)
-    refresh_hosts(ledger, partial(on_progress, "comparing hosts"))
-    format2.finish(ledger, on_progress)
+    """Make today's tables in an empty file, or migrate an older ledger's."""
+    package = files(__package__)
+    _run_script(ledger, 0, package.joinpath("schema.sql").read_text(), FORMAT)
+    _run_script(ledger, 1, format2.SCRIPT, 2)
+    rows_by_step: dict[str, int] = {}
+    while ledger.value("PRAGMA user_version") == 2:
+        with ledger.transaction() as sql:
+            if (progress := format2.move_some_rows(sql)) is None:
+                break
+        step, rows_left = progress
+        rows = rows_by_step.setdefault(step, rows_left + 1)
+        on_progress(step, rows - rows_left, rows)
+    _run_script(ledger, 2, package.joinpath("migrations/format3.sql").read_text(), 3)
+    add_present_layout(ledger)
+    # These work on today's tables, so they may use today's code.
+    steps = {"classify": _classify, "link_dags": _link_all_dags, "join_groups": _join_groups}
+    while pending := _PENDING_STEPS.get(ledger):
+        for progress_of_step in steps[pending[0]](ledger):
+            on_progress(*progress_of_step)
+        _PENDING_STEPS.put(ledger, pending[1:])
 
 
-def _follow_declarations(ledger: Ledger) -> None:
-    present, stored = _present_definitions(), ledger.get(_DEFINITIONS, dict[str, int], {})
-    changed = [name for name in present if stored.get(name) != present[name]]
-    with ledger.transaction() as sql:
-        add_present_layout(ledger)
-        RUNS.add_missing_columns(ledger)
-        JOBS.add_missing_columns(ledger)
-        for name in stored.keys() - present.keys() | set(changed):
-            if kind := ledger.value("SELECT type FROM sqlite_master WHERE name = ?", name):
-                sql.execute(f"DROP {kind} {name}")
-        for name in SUM_INDEXES.keys() & changed:
-            sql.execute(f"CREATE INDEX {name} ON {SUM_INDEXES[name]}")
-        tables = [table for table in SUM_TABLES if table.name in changed and ledger.keeps_sums]
-        for statement in (statement for table in tables for statement in table.creation()):
-            sql.execute(statement)
-        if USAGE in tables:
-            for name, columns in HOST_TABLES.items():
-                sql.execute(f"DROP TABLE IF EXISTS {name}")
-                sql.execute(f"CREATE TABLE {name} {columns}")
-            sql.execute(f"CREATE INDEX {HOST_INDEX}")
-        if any(table.is_published for table in tables) and (horizon := pruned_until_time(ledger)):
-            ledger.put(WHOLE_SINCE, horizon + 1)
-        ledger.put(_SUMS_BUILT, ledger.get(_SUMS_BUILT, dict[str, int], {}) | {table.name: 0 for table in tables})
-        ledger.put(_DEFINITIONS, present)
+def _run_script(ledger: Ledger, from_format: int, script: str, to_format: int) -> None:
+    if ledger.value("PRAGMA user_version") == from_format:
+        with ledger.transaction() as sql:
+            ledger.run_script(script)
+            sql.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+            sql.execute(f"PRAGMA user_version = {to_format}")
 
 
-def _build_sums(ledger: Ledger, on_progress: UpgradeProgress) -> None:
-    built = ledger.get(_SUMS_BUILT, dict[str, int], {}) if ledger.keeps_sums else {}
-    while tables := [table for table in SUM_TABLES if table.name in built]:
-        source, done_id = tables[0].source, built[tables[0].name]
-        tables = [table for table in tables if (table.source, built[table.name]) == (source, done_id)]
-        batch = f"SELECT max(id) FROM (SELECT id FROM {source} WHERE id > ? ORDER BY id LIMIT {_ROWS_AT_ONCE})"
+def _in_batches(
+    ledger: Ledger,
+    step: str,
+    table: RecordTable[Any],
+    condition: str,
+    change: Callable[[list[StoredRecord[Any]]], None],
+) -> Iterator[tuple[str, int, int]]:
+    """Change the rows that meet a condition, some in each transaction."""
+    ids = [row_id for (row_id,) in ledger.rows(f"SELECT id FROM {table.name} WHERE {condition}")]
+    for first in range(0, len(ids), BULK_JOBS):
         with ledger.transaction():
-            if last_id := ledger.value(batch, done_id):
-                add_to_sums(ledger, tables, done_id + 1, last_id)
-                built |= {table.name: last_id for table in tables}
-                on_progress(f"adding up {source}", last_id, ledger.last_id(source))
-            else:
-                built = {name: id_ for name, id_ in built.items() if all(name != table.name for table in tables)}
-                # An output may have had these sums from the tables that were here before.
-                ledger.add(SUM_OFFERS, 1)
-            ledger.put(_SUMS_BUILT, built)
+            change(table.select(ledger, f"id {IN_LIST}", as_list(ids[first : first + BULK_JOBS])))
+        yield f"{step} {table.name}", min(first + BULK_JOBS, len(ids)), len(ids)
+
+
+def _classify(ledger: Ledger) -> Iterator[tuple[str, int, int]]:
+    """Give the records of format 1 their causes."""
+
+    def set_causes(table: RecordTable[Any], rows: list[StoredRecord[Any]]) -> None:
+        for row in rows:
+            classify(row.record)
+            values = row.record.cause, row.record.reason_pattern, row.id
+            ledger.sql.execute(f"UPDATE {table.name} SET cause = ?, reason_pattern = ? WHERE id = ?", values)
+
+    has_failed = "status = 'completed' AND (exit_code OR exit_signal NOTNULL)"
+    conditions = "outcome NOT IN ('completed', 'running')", f"(status IN ('held', 'removed') OR {has_failed})"
+    for table, condition in zip(RECORD_TABLES, conditions, strict=True):
+        yield from _in_batches(
+            ledger, "classifying", table, f"cause ISNULL AND {condition}", partial(set_causes, table)
+        )
+
+
+def _link_all_dags(ledger: Ledger) -> Iterator[tuple[str, int, int]]:
+    """Build the index of DAGs, which format 1 lacked."""
+    names = ("dag", "dag_node", "schedd", "owner", "batch", "dagman_id", "universe", "cluster")
+    nodes = ledger.sql.execute(f"SELECT {', '.join(names)} FROM jobs WHERE dag_node NOTNULL")
+    with ledger.transaction():
+        link_dags(ledger, (Job(**dict(zip(names, node, strict=True))) for node in nodes))
+        link_running_dags(ledger, running_ads(ledger))
+        for (body,) in ledger.rows("SELECT body FROM dag_files"):
+            link_sub_dags(ledger, msgspec.json.decode(body, type=DagFile))
+    yield "indexing DAGs", 1, 1
+
+
+def _join_groups(ledger: Ledger) -> Iterator[tuple[str, int, int]]:
+    """Give each group its commonest spelling. An output gets the other records anew, and zeroes their old points."""
+    spellings = GroupSpellings(ledger)
+    used = " UNION ALL ".join(f'SELECT "group" FROM {table.name} WHERE NOT superseded' for table in RECORD_TABLES)
+    with ledger.transaction():
+        for (group,) in ledger.rows(f'SELECT "group" FROM ({used}) GROUP BY 1 ORDER BY count(*) DESC, 1'):
+            spellings.of(group)
+
+    def respell(table: RecordTable[Any], rows: list[StoredRecord[Any]]) -> None:
+        revision = Revision(ledger, table)
+        for row in rows:
+            record = structs.replace(row.record, group=spellings.of(row.record.group))
+            revision.replace(row.evidence_id, [row], [record], lambda _: True)
+        revision.write()
+
+    is_misspelt = 'NOT superseded AND "group" NOTNULL AND "group" NOT IN (SELECT spelling FROM group_spellings)'
+    for table in RECORD_TABLES:
+        yield from _in_batches(ledger, "joining the groups of", table, is_misspelt, partial(respell, table))

@@ -1,7 +1,7 @@
 """Alerts and silences, as the ledger keeps them."""
 
 from collections.abc import Callable, Sequence
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 
 from msgspec import Struct
 
@@ -10,12 +10,24 @@ from condormeter.text import printable
 WORST_JOBS = 5
 WHOLE_LEDGER = ""
 """Stands in the place of a schedd's name for the rules that look at all schedds together."""
+DAEMON_ADS = "the collector"
+"""And this for the rules about HTCondor's own daemons."""
 
 
 class SubjectKind(StrEnum):
     BATCH = "batch"
     HOST = "host"
     SCHEDD = "schedd"
+    NEGOTIATOR = "negotiator"
+
+
+class Escalation(IntEnum):
+    """How far an alert that goes on has been taken."""
+
+    NONE = 0
+    REMINDER = 1
+    CONTACT = 2
+    ADMINS = 3
 
 
 class Subject(Struct, frozen=True):
@@ -28,6 +40,12 @@ class Subject(Struct, frozen=True):
     @classmethod
     def of_batch(cls, owner: str | None, batch: str | None) -> "Subject":
         return cls(SubjectKind.BATCH, batch, owner)
+
+    @property
+    def names(self) -> dict[str, str | None]:
+        """As lists show it and silences name it. To them, a daemon is a host."""
+        batch, host = (self.name, None) if self.kind == SubjectKind.BATCH else (None, self.name)
+        return {"owner": self.owner, "batch": batch, "host": host}
 
     def describe(self, quote: Callable[[str], str] = printable) -> str:
         name = quote(self.name or "")
@@ -51,6 +69,15 @@ class Breach(Struct):
     rule: str = ""
     limits_checksum: int = 0
     """To tell a change of the thresholds from a recovery."""
+    tags: str | None = None
+    fields: str | None = None
+    """Those of its worst job."""
+    commands: list[str] = []
+    """Shell lines with which an administrator can end it. They have nothing of an owner's text."""
+
+    @property
+    def owner(self) -> str | None:
+        return self.subject.owner
 
 
 class Silence(Struct):
@@ -67,7 +94,7 @@ class Silence(Struct):
     rule: str | None = None
 
     def covers(self, subject: Subject, rule: str) -> bool:
-        names = {"owner": subject.owner, "rule": rule, subject.kind.value: subject.name}
+        names = subject.names | {"rule": rule}
         return all(getattr(self, key) in (None, names.get(key)) for key in ("owner", "batch", "host", "rule"))
 
 
@@ -85,16 +112,31 @@ class Alert(Struct):
     """By rule. They outlast the alert, for the cool-down."""
     groups: list[str] = []
     """Those that its announcements were about."""
+    told_time: int | None = None
+    """When it was first announced. The steps of the escalation count from then."""
+    escalation: Escalation = Escalation.NONE
 
     @property
     def all_breaches(self) -> list[tuple[str, Breach]]:
         """Each with its schedd, the costliest first."""
         found = [(schedd, breach) for schedd, breaches in self.breaches.items() for breach in breaches]
-        return sorted(found, key=lambda each: (-each[1].wasted_core_seconds, -each[1].jobs))
+        return sorted(found, key=lambda pair: (-pair[1].wasted_core_seconds, -pair[1].jobs))
 
     @property
     def rules(self) -> list[str]:
         return sorted({breach.rule for breaches in self.breaches.values() for breach in breaches})
 
     def unsilenced_rules(self, silences: Sequence[Silence]) -> list[str]:
-        return [rule for rule in self.rules if not any(each.covers(self.subject, rule) for each in silences)]
+        return [rule for rule in self.rules if not any(silence.covers(self.subject, rule) for silence in silences)]
+
+
+def summary_of(breaches: Sequence[tuple[str, Breach]]) -> str:
+    """Join the breaches' sentences. Where there are several, each says which jobs it is about."""
+
+    def label(schedd: str, breach: Breach) -> str:
+        names = [f"on {schedd}" if len({schedd for schedd, _ in breaches}) > 1 else ""]
+        names += [f"in {breach.group or 'no group'}" if len({own.group for _, own in breaches}) > 1 else ""]
+        text = " ".join(filter(None, names))
+        return text and f"{text[0].upper()}{text[1:]}: "
+
+    return " ".join(dict.fromkeys(label(schedd, breach) + breach.summary for schedd, breach in breaches[:WORST_JOBS]))

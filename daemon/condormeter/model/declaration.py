@@ -17,7 +17,7 @@ class Scope(Enum):
 
 
 class Total(Enum):
-    """How a job's figure follows from those of its runs."""
+    """How a job's value follows from those of its runs."""
 
     SUM = auto()
     PEAK = auto()
@@ -34,6 +34,25 @@ class Attribute(NamedTuple):
     zero_is_unknown: bool = False
 
 
+class Metric(NamedTuple):
+    """A fact's place in Prometheus. Facts that share a metric differ in one label."""
+
+    name: str
+    """After `condormeter_`."""
+    meaning: str = ""
+    """By default the fact's."""
+    label: str = ""
+    value: str = ""
+
+    def of(self, value: str) -> "Metric":
+        return self._replace(value=value)
+
+    @property
+    def is_exposed(self) -> bool:
+        """A fact with no value for the label is the total of the others, which only a query should work out."""
+        return bool(self.value or not self.label)
+
+
 class Fact(NamedTuple):
     unit: str
     meaning: str
@@ -48,6 +67,7 @@ class Fact(NamedTuple):
     """Only runs for which this fact is known, and not zero, have a part in the sum."""
     known: str | None = None
     """The same, for a fact that may rightly be zero."""
+    metric: Metric | None = None
 
 
 class Field(NamedTuple):
@@ -60,7 +80,7 @@ class Field(NamedTuple):
 
 @cache
 def fields_of(record: type) -> dict[str, Field]:
-    """A struct's fields, and those of its properties that declare a fact."""
+    """Return a struct's fields, and those of its properties that declare a fact."""
     hints = get_type_hints(record, include_extras=True)
     for name in dir(record):
         if isinstance(member := getattr(record, name), property):
@@ -76,11 +96,22 @@ def facts_of(record: type) -> dict[str, Fact]:
     return {name: field.fact for name, field in fields_of(record).items() if field.fact}
 
 
+@cache
+def metrics_of(record: type) -> dict[str, Metric]:
+    """Return the metric of each field that Prometheus gets."""
+    declared = ((name, fact.metric, fact.meaning) for name, fact in facts_of(record).items())
+    return {
+        name: metric._replace(meaning=metric.meaning or meaning)
+        for name, metric, meaning in declared
+        if metric and metric.is_exposed
+    }
+
+
 def _fact_in(hint: Any) -> Fact | None:
-    return next((each for each in get_args(hint) if isinstance(each, Fact)), None)
+    return next((mark for mark in get_args(hint) if isinstance(mark, Fact)), None)
 
 
 def _plain_type(hint: Any) -> type:
     while get_origin(hint) is Annotated or type(None) in get_args(hint):
         hint = get_args(hint)[0]
-    return next((each for each in (bool, int, float, str) if isinstance(hint, type) and issubclass(hint, each)), object)
+    return next((kind for kind in (bool, int, float, str) if isinstance(hint, type) and issubclass(hint, kind)), object)

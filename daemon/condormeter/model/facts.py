@@ -5,11 +5,11 @@ key and the row in docs/schema.md. They all have the fact's name. None means unk
 """
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Struct, json
 
-from condormeter.model.declaration import Attribute, Fact, Scope, Total
+from condormeter.model.declaration import Attribute, Fact, Metric, Scope, Total
 from condormeter.model.units import KIB, MIB, SECONDS_PER_DAY, product, ratio
 
 MAX_RUN_SECONDS = 730 * SECONDS_PER_DAY
@@ -48,12 +48,16 @@ class Cause(StrEnum):
 
     OUT_OF_MEMORY = "out_of_memory"
     OUT_OF_DISK = "out_of_disk"
+    OUTGREW_SIZE = "outgrew_size"
+    """A first try, with less than its owner had asked for."""
     TIME_LIMIT = "time_limit"
     INPUT_TRANSFER = "input_transfer"
     OUTPUT_TRANSFER = "output_transfer"
     EXIT_CODE = "exit_code"
     SIGNAL = "signal"
     CANNOT_START = "cannot_start"
+    MISSED_START_TIME = "missed_start_time"
+    CHECKPOINT_FAILED = "checkpoint_failed"
     JOB_POLICY = "job_policy"
     SITE_POLICY = "site_policy"
     USER_HOLD = "user_hold"
@@ -65,6 +69,8 @@ class Cause(StrEnum):
     NODE_FAULT = "node_fault"
     LOST_CONTACT = "lost_contact"
     UNKNOWN = "unknown"
+    BAD_HOST = "bad_host"
+    """No record has it. Diagnoses and bills give it to the runs that failed on a black hole."""
 
 
 class Basis(StrEnum):
@@ -95,6 +101,20 @@ ENDED_STATUSES = (Status.COMPLETED, Status.REMOVED)
 
 def as_json(site_values: object) -> str | None:
     return _encode_sorted(site_values).decode() if site_values else None
+
+
+def site_values(tags: str | None, fields: str | None) -> dict[str, Any]:
+    """Return a record's tags and fields by the site's names for them."""
+    return json.decode(tags or "{}") | json.decode(fields or "{}") if tags or fields else {}
+
+
+def _policys(meaning: str, name: str, factor: int) -> Fact:
+    attribute = Attribute(f"Condormeter{name}", factor, zero_is_unknown=name != "SizedMemory")
+    meaning += ", if the site's policy has sized it" + ("" if attribute.zero_is_unknown else ". 0 if it opts out")
+    return Fact("bytes", meaning, attribute, scope=Scope.JOB, total=Total.LAST)
+
+
+SIZING_FACTS = ("sized_memory_bytes", "own_memory_bytes", "sized_disk_bytes", "own_disk_bytes")
 
 
 class Record(Struct, gc=False, omit_defaults=True):
@@ -129,9 +149,14 @@ class Record(Struct, gc=False, omit_defaults=True):
     held_seconds: Annotated[float | None, Fact("s", "The held part of the wait", total=Total.SUM)] = None
     cpu_seconds: Annotated[float | None, Fact("s", "User and system CPU", total=Total.SUM)] = None
     measured_core_seconds: Annotated[
-        float | None, Fact("core-s", "Denominator of efficiency: unsuspended time with known CPU")
+        float | None,
+        Fact(
+            "core-s",
+            "Denominator of efficiency: unsuspended time with known CPU",
+            metric=Metric("run_measured_core_seconds_total", "The core time for which that CPU time stands"),
+        ),
     ] = None
-    cores: Annotated[float | None, Fact("cores", "Cores held", scope=Scope.JOB, total=Total.LAST)] = None
+    cores: Annotated[float | None, Fact("cores", "Cores allocated", scope=Scope.JOB, total=Total.LAST)] = None
     requested_cores: Annotated[
         float | None,
         Fact(
@@ -143,7 +168,7 @@ class Record(Struct, gc=False, omit_defaults=True):
             total=Total.LAST,
         ),
     ] = None
-    gpus: Annotated[float | None, Fact("GPUs", "GPUs held", scope=Scope.JOB, total=Total.LAST)] = None
+    gpus: Annotated[float | None, Fact("GPUs", "GPUs allocated", scope=Scope.JOB, total=Total.LAST)] = None
     requested_memory_bytes: Annotated[
         int | None,
         Fact(
@@ -191,12 +216,16 @@ class Record(Struct, gc=False, omit_defaults=True):
         int | None,
         Fact(
             "bytes",
-            "Memory held: the slot's, or else the request",
+            "Memory allocated: the slot's, or else the request",
             ad=Attribute("MemoryProvisioned", MIB, zero_is_unknown=True),
             event=Attribute("Memory", MIB, zero_is_unknown=True),
             total=Total.LAST,
         ),
     ] = None
+    sized_memory_bytes: Annotated[int | None, _policys("The memory of its first try", "SizedMemory", MIB)] = None
+    own_memory_bytes: Annotated[int | None, _policys("The memory that its owner asked for", "OwnMemory", MIB)] = None
+    sized_disk_bytes: Annotated[int | None, _policys("The disk of its first try", "SizedDisk", KIB)] = None
+    own_disk_bytes: Annotated[int | None, _policys("The disk that its owner asked for", "OwnDisk", KIB)] = None
     gpu_memory_bytes: Annotated[
         int | None,
         Fact(
@@ -226,24 +255,34 @@ class Record(Struct, gc=False, omit_defaults=True):
     reason: Annotated[str | None, Fact("", "HTCondor's reason for an eviction, hold or removal")] = None
     reason_code: Annotated[int | None, Fact("", "Its HoldReasonCode or VacateReasonCode")] = None
     reason_subcode: Annotated[int | None, Fact("", "Its subcode")] = None
-    cause: Annotated[Cause | None, Fact("", f"Why it did not complete: {', '.join(f'`{each}`' for each in Cause)}")] = (
-        None
-    )
+    cause: Annotated[
+        Cause | None, Fact("", f"Why it did not complete: {', '.join(f'`{cause}`' for cause in list(Cause)[:-1])}")
+    ] = None
     reason_pattern: int | None = None
     """The same for reasons that differ only in their particulars."""
+    remote_pool: str | None = None
+    """RemotePool, which is empty for a run in the schedd's own pool."""
+    doubt: Annotated[str | None, Fact("", "A false claim in the job's ad, which is not counted")] = None
 
     @property
     def job_id(self) -> Annotated[str, Fact("", "Cluster and process, as in `12.0`")]:
         return f"{self.cluster}.{self.proc}"
 
 
-_CORE_SECONDS = Fact("core-s", "Wall time times cores", total=Total.SUM, product=("wall_seconds", "cores"))
+_CORE_SECONDS = Fact(
+    "core-s",
+    "Wall time times cores",
+    total=Total.SUM,
+    product=("wall_seconds", "cores"),
+    metric=Metric("run_core_seconds_total", "Wall time times cores, of runs that ended"),
+)
 _MEASURED_CPU_SECONDS = Fact(
     "s",
     "Numerator of efficiency: CPU for which the denominator is known",
     total=Total.SUM,
     product=("cpu_seconds",),
     given="measured_core_seconds",
+    metric=Metric("run_cpu_seconds_total", "CPU time of runs that ended, where it is known"),
 )
 _ENERGY_CORE_SECONDS = Fact(
     "core-s", "The core time that the energy covers", product=("wall_seconds", "cores"), given="energy_wh"
@@ -260,7 +299,7 @@ _MEASURED_GPU_SECONDS = Fact(
 _USED_GPU_SECONDS = Fact(
     "GPU-s", "Its numerator: GPU time kept busy", total=Total.SUM, product=("wall_seconds", "gpu_usage"), given="gpus"
 )
-_GPU_EFFICIENCY = Fact("ratio", "GPUs kept busy, of those held")
+_GPU_EFFICIENCY = Fact("ratio", "GPUs kept busy, of those allocated")
 _CPU_EFFICIENCY = Fact("ratio", "Never clamped. Do not average it: divide the sums of its parts")
 
 
@@ -282,6 +321,12 @@ class Run(Record, gc=False):
     outcome: Outcome = Outcome.UNKNOWN
     basis: Annotated[Basis, Fact("", "`measured`, `observed` or `derived`")] = Basis.OBSERVED
     attempts: Annotated[int, Fact("runs", "1, or more for a derived run. Sum it to count runs")] = 1
+    stalled_seconds: float | None = None
+    """For how long a run that is still going has hung."""
+    series: bytes | None = None
+    """Its CPU and memory over time. model/runs/series.py packs it, and works out the next two."""
+    peak_used_cores: float | None = None
+    quiet_seconds: float | None = None
 
     @property
     def has_ended(self) -> bool:
@@ -325,7 +370,7 @@ class Run(Record, gc=False):
         return ratio(self.gpu_usage, self.gpus)
 
     def measure_over(self, seconds: float | None) -> None:
-        """State for how much of the run, suspensions included, its CPU figure stands."""
+        """State for how much of the run, suspensions included, its CPU time stands."""
         if self.cpu_seconds is None or seconds is None or self.suspended_seconds is None or self.cores is None:
             self.measured_core_seconds = None
         else:
@@ -364,6 +409,11 @@ class Job(Record, gc=False):
         return ratio(self.used_gpu_seconds, self.measured_gpu_seconds)
 
     @property
+    def outcome(self) -> str:
+        """Its status, but that HTCondor calls a job completed whatever its exit code."""
+        return Outcome.FAILED if self.status == Status.COMPLETED and self.cause else self.status
+
+    @property
     def energy_coverage(self) -> float | None:
         return ratio(self.energy_core_seconds or 0, self.core_seconds)
 
@@ -377,7 +427,7 @@ def _memory_time(which: str, amount: str, given: str | None = None) -> Fact:
     return Fact("byte-s", f"Wall time times memory {which}", product=("wall_seconds", amount), given=given)
 
 
-def _lost_as(kind: str) -> Fact:
+def _badput_of(kind: str) -> Fact:
     return Fact("core-s", f"Core time of {kind} runs")
 
 
@@ -385,7 +435,7 @@ class Usage(Struct):
     """Sums over runs. Each `product` is shared among periods in proportion to the time that the run spent in them."""
 
     jobs: Annotated[int, Fact("jobs", "Jobs. Sum it to count them")] = 0
-    runs: Annotated[int, Fact("runs", "Runs that ended")] = 0
+    runs: Annotated[int, Fact("runs", "Runs that ended", metric=Metric("ended_runs_total"))] = 0
     core_seconds: Annotated[float | None, _CORE_SECONDS] = None
     cpu_seconds: Annotated[float | None, _same_as("cpu_seconds")] = None
     measured_cpu_seconds: Annotated[float | None, _MEASURED_CPU_SECONDS] = None
@@ -411,23 +461,23 @@ class Usage(Struct):
     energy_wh: Annotated[float | None, _same_as("energy_wh")] = None
     energy_core_seconds: Annotated[float | None, _ENERGY_CORE_SECONDS] = None
     co2_grams: Annotated[float | None, _same_as("co2_grams")] = None
-    evicted_core_seconds: Annotated[float, _lost_as("evicted")] = 0
-    held_core_seconds: Annotated[float, _lost_as("held")] = 0
-    failed_core_seconds: Annotated[float, _lost_as("failed")] = 0
-    removed_core_seconds: Annotated[float, _lost_as("removed")] = 0
-    interrupted_core_seconds: Annotated[float, _lost_as("lost, not_started and unknown")] = 0
+    evicted_core_seconds: Annotated[float | None, _badput_of("evicted")] = 0
+    held_core_seconds: Annotated[float | None, _badput_of("held")] = 0
+    failed_core_seconds: Annotated[float | None, _badput_of("failed")] = 0
+    removed_core_seconds: Annotated[float | None, _badput_of("removed")] = 0
+    interrupted_core_seconds: Annotated[float | None, _badput_of("lost, not_started and unknown")] = 0
     measured_gpu_seconds: Annotated[float | None, _MEASURED_GPU_SECONDS] = None
     used_gpu_seconds: Annotated[float | None, _USED_GPU_SECONDS] = None
-    memory_byte_seconds: Annotated[float | None, _memory_time("held", "allocated_memory_bytes")] = None
+    memory_byte_seconds: Annotated[float | None, _memory_time("allocated", "allocated_memory_bytes")] = None
     measured_memory_byte_seconds: Annotated[
-        float | None, _memory_time("held, where the peak is known", "allocated_memory_bytes", "memory_bytes")
+        float | None, _memory_time("allocated, where the peak is known", "allocated_memory_bytes", "memory_bytes")
     ] = None
     used_memory_byte_seconds: Annotated[
         float | None, _memory_time("at its peak", "memory_bytes", "allocated_memory_bytes")
     ] = None
     input_seconds: Annotated[float | None, _same_as("input_seconds")] = None
     output_seconds: Annotated[float | None, _same_as("output_seconds")] = None
-    provisional_core_seconds: float = 0
+    provisional_core_seconds: float | None = 0
     """Of runs that are still going."""
 
     def add(self, other: "Usage") -> None:
@@ -436,13 +486,11 @@ class Usage(Struct):
                 setattr(self, name, (getattr(self, name) or 0) + amount)
 
 
-CORE_SECONDS_BY_OUTCOME = {
-    Outcome.EVICTED: "evicted_core_seconds",
-    Outcome.HELD: "held_core_seconds",
-    Outcome.FAILED: "failed_core_seconds",
-    Outcome.REMOVED: "removed_core_seconds",
-    Outcome.LOST: "interrupted_core_seconds",
-    Outcome.NOT_STARTED: "interrupted_core_seconds",
-    Outcome.UNKNOWN: "interrupted_core_seconds",
-    Outcome.RUNNING: "provisional_core_seconds",
+OUTCOMES_BY_MEASURE = {
+    "evicted_core_seconds": [Outcome.EVICTED],
+    "held_core_seconds": [Outcome.HELD],
+    "failed_core_seconds": [Outcome.FAILED],
+    "removed_core_seconds": [Outcome.REMOVED],
+    "interrupted_core_seconds": [Outcome.LOST, Outcome.NOT_STARTED, Outcome.UNKNOWN],
+    "provisional_core_seconds": [Outcome.RUNNING],
 }

@@ -19,7 +19,7 @@ def product(first: float | None, second: float | None) -> float | None:
 
 
 def total(first: float | None, second: float | None) -> float | None:
-    """The sum of what is known."""
+    """Return the sum of what is known."""
     return first if second is None else second if first is None else first + second
 
 
@@ -32,5 +32,5 @@ def round_down(time: int, step_seconds: int) -> int:
 
 
 def nearest_rank(count: int, percent: int) -> int:
-    """The index of a percentile among so many ascending values: the least that covers so many percent."""
+    """Return the index of a percentile among so many ascending values: the least that covers so many percent."""
     return max(0, -(-count * percent // 100) - 1)

@@ -12,7 +12,7 @@ _FOLDER = ".unfinished"
 
 @contextmanager
 def drafts_in(directory: Path) -> Iterator[Path]:
-    """Yields a folder on the same file system. What a killed export has left there is removed."""
+    """Yield a folder on the same file system. What a killed export has left there is removed."""
     directory.mkdir(parents=True, exist_ok=True)
     descriptor, folder = os.open(directory, os.O_RDONLY), directory / _FOLDER
     try:

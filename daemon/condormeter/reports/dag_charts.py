@@ -18,7 +18,7 @@ _MAX_STEPS = 30
 
 
 def run_seconds(nodes: list[Node]) -> list[float]:
-    """For each node that has ended, the time of all its runs; ascending."""
+    """Return the time of all runs of each node that has ended, ascending."""
     ended = (node for node in nodes if node.has_ended)
     known = ([run.wall_seconds for run in node.runs if run.wall_seconds is not None] for node in ended)
     return sorted(sum(seconds) for seconds in known if seconds)
@@ -34,7 +34,7 @@ def sparkline(ascending: Sequence[float]) -> str | None:
 
 
 def dag_charts(by_type: dict[str, list[Node]], path: CriticalPath | None) -> list[Chart]:
-    """`by_type` has the types that took most time first."""
+    """Draw a profile. `by_type` has the types that took most time first."""
     charts: list[Chart] = [*_running_jobs(by_type)]
     if path and path.steps:
         longest = set(map(id, nlargest(_MAX_STEPS, path.steps, key=lambda step: step.end_time - step.start_time)))
@@ -42,7 +42,7 @@ def dag_charts(by_type: dict[str, list[Node]], path: CriticalPath | None) -> lis
         unit, unit_seconds = duration_unit(max(step.end_time - step.start_time for step in steps))
         parts: dict[str, Sequence[float]] = {
             label: [getattr(step, f"{part}_seconds") / unit_seconds for step in steps]
-            for part, label in (("running", "running"), ("waiting", "waiting"), ("lost", "lost attempts"))
+            for part, label in (("running", "running"), ("waiting", "waiting"), ("lost", "badput"))
         }
         title = "Critical path" + (f": its {len(steps)} longest steps" if len(steps) < len(path.steps) else "")
         charts.append(BarChart(title, unit, [step.node.name for step in steps], parts))

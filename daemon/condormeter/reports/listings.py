@@ -1,174 +1,91 @@
-"""`report running`, `runs` and `jobs`: one row for each."""
+"""What the reports with a row for each run or job have in common."""
 
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 
 from msgspec import structs
 
-from condormeter.ledger.database import Ledger
-from condormeter.ledger.filters import WHOLE, Page
-from condormeter.ledger.queries import find_jobs, find_runs, has_unfinished_jobs
-from condormeter.ledger.running import running_now
-from condormeter.ledger.schedds import pools_by_schedd, schedds_with_running_jobs
-from condormeter.model.facts import Job, Outcome, Run
-from condormeter.model.groups import at_depth
-from condormeter.model.running.jobs import EXECUTION_BEGINS
-from condormeter.model.running.snapshot import Snapshot, snapshot
-from condormeter.reports.coverage import coverage_notes, stale_notes, with_coverage_notes
-from condormeter.reports.ordering import AS_IT_COMES, Order
-from condormeter.reports.report import Report, Row, Section
-from condormeter.reports.rows import keys_of, record_rows, site_values
-from condormeter.reports.selection import Selection
-from condormeter.settings.sections import Settings
+from condormeter.ledger.filters import DIMENSIONS, WHOLE, Page, dimension_name
+from condormeter.ledger.schedds import pools_by_schedd
+from condormeter.model.accounts import at_depth
+from condormeter.model.declaration import facts_of
+from condormeter.model.facts import SIZING_FACTS, Job, Run, site_values
+from condormeter.model.running.jobs import Snapshot
+from condormeter.reports.columns import Columns, Unit, columns, declared_columns, headings, site_columns
+from condormeter.reports.question import Asked, Keys, Question, parameter
+from condormeter.reports.report import Row, Section
+from condormeter.settings.sections import AttributeSettings
 
-_RUN_COLUMNS = {
-    "job_id": "Job",
-    "owner": "Owner",
-    "batch": "Batch",
-    "host": "Host",
-    "start_time": "Start",
-    "wall_seconds": "Wall",
-    "cores": "Cores",
-    "cpu_seconds": "CPU",
-    "cpu_efficiency": "Effic.",
-    "gpu_efficiency": "GPU use",
-    "energy_wh": "Energy",
-    "outcome": "Outcome",
-    "cause": "Cause",
-    "basis": "Basis",
+_SHARED_KEYS = """host batch universe dag dag_node dagman_id job_type end_time wall_seconds suspended_seconds
+    wait_seconds held_seconds cpu_seconds cores core_seconds measured_cpu_seconds measured_core_seconds cpu_efficiency
+    requested_memory_bytes memory_bytes gpus energy_wh co2_grams exit_code exit_signal"""
+_FIRST_KEYS: dict[type, str] = {
+    Run: f"""job_id pool schedd owner group outcome {_SHARED_KEYS} start_time system_cpu_seconds overuse gpu_usage
+        hs06_per_core hs06_per_watt reason basis attempts""",
+    Job: f"""job_id pool schedd owner group status {_SHARED_KEYS} submit_time runs energy_core_seconds
+        virtual_memory_bytes energy_coverage""",
+    Snapshot: """job_id pool schedd owner group host batch state cores wall_seconds suspended_seconds cpu_seconds
+        cpu_efficiency recent_cpu_efficiency user_cpu_efficiency system_cpu_efficiency sample_age_seconds
+        idle_core_seconds requested_memory_bytes memory_bytes gpus requested_gpus gpu_usage gpu_memory_bytes
+        total_wall_seconds total_cpu_seconds energy_wh start_time poll_time""",
 }
-_JOB_COLUMNS = {
-    "end_time": "End",
-    "job_id": "Job",
-    "owner": "Owner",
-    "group": "Group",
-    "batch": "Batch",
-    "runs": "Runs",
-    "cpu_seconds": "CPU",
-    "wall_seconds": "Wall",
-    "cores": "Cores",
-    "cpu_efficiency": "Effic.",
-    "memory_bytes": "Resident",
-    "virtual_memory_bytes": "Virtual",
-    "status": "Status",
-    "exit_code": "Exit",
-    "exit_signal": "Signal",
-}
-_RUNNING_COLUMNS = {
-    "job_id": "Job",
-    "owner": "Owner",
-    "batch": "Batch",
-    "host": "Host",
-    "state": "State",
-    "cores": "Cores",
-    "wall_seconds": "Wall",
-    "cpu_efficiency": "Effic.",
-    "recent_cpu_efficiency": "Recent",
-    "gpu_efficiency": "GPU use",
-    "sample_age_seconds": "Sample age",
-    "memory_bytes": "Memory",
-    "requested_memory_bytes": "Asked",
-}
+_LAST_KEYS = {"doubt", *SIZING_FACTS}
+_OWN_UNITS = columns("TIME start_time poll_time RATIO energy_coverage SENTENCE verdict")
+SPARE_IN_LISTINGS = """basis virtual_memory_bytes energy_wh cpu_seconds sample_age_seconds group schedd batch
+        requested_memory_bytes runs memory_bytes exit_signal gpu_efficiency cause host cores state"""
 
 
-_SPARE = (
-    *("basis", "virtual_memory_bytes", "energy_wh", "cpu_seconds", "sample_age_seconds", "group", "schedd", "batch"),
-    *(
-        "requested_memory_bytes",
-        "runs",
-        "memory_bytes",
-        "exit_signal",
-        "gpu_efficiency",
-        "cause",
-        "host",
-        "cores",
-        "state",
-    ),
-)
+def record_columns(kind: type, attributes: AttributeSettings | None = None, early_keys: Iterable[str] = ()) -> Columns:
+    """Return the first keys, the site's own, the other facts, and the default attributes. So no column of CSV moves.
 
-
-def _section(
-    ledger: Ledger,
-    selection: Selection,
-    name: str,
-    rows: Iterable[Row],
-    keys: list[str],
-    columns: dict[str, str],
-    order: Order,
-) -> Section:
-    if depth := selection.group_depth:
-        rows = (row | {"group": at_depth(row["group"], depth)} for row in rows)
-    shown = columns | {"schedd": "Schedd"} if len(pools_by_schedd(ledger)) > 1 else columns
-    # The column by which it is sorted must be seen.
-    shown = shown | {order.key: shown.get(order.key, order.key)} if order.key else shown
-    return Section(name, "", rows, keys, shown, spare=[key for key in _SPARE if key != order.key])
-
-
-def _ordered(
-    kind: type[Run | Job], find: Callable[[Page], Iterable[Run | Job]], names: list[str], order: Order
-) -> Iterable[Row]:
-    """The ledger sorts by what it stores. --top alone gives the latest."""
-    if order.key is None and order.limit is not None:
-        order = structs.replace(order, key="end_time", is_descending=True)
-    order.check(keys_of(kind, names))
-    if (order.key or "end_time") in kind.__struct_fields__ and order.key not in names:
-        return record_rows(
-            kind, find(Page(order.key or "end_time", order.is_descending, order.limit, order.offset)), names
-        )
-    return order.apply(record_rows(kind, find(WHOLE), names), keys_of(kind, names))
-
-
-@with_coverage_notes
-def runs_report(
-    ledger: Ledger, selection: Selection, settings: Settings, order: Order = AS_IT_COMES, outcome: Outcome | None = None
-) -> Report:
-    names = settings.attributes.names
-    rows = _ordered(Run, lambda page: find_runs(ledger, selection, page, outcome), names, order)
-    return Report("Runs", [_section(ledger, selection, "runs", rows, keys_of(Run, names), _RUN_COLUMNS, order)])
-
-
-@with_coverage_notes
-def jobs_report(
-    ledger: Ledger,
-    selection: Selection,
-    settings: Settings,
-    order: Order = AS_IT_COMES,
-    outcome: Outcome | None = None,
-    *,
-    unfinished: bool = False,
-) -> Report:
-    names = settings.attributes.names
-    rows = _ordered(Job, lambda page: find_jobs(ledger, selection, page, outcome, unfinished=unfinished), names, order)
-    has_others = not (unfinished or outcome) and has_unfinished_jobs(ledger, selection)
-    notes = ["Jobs that have not ended are left out. See --unfinished."] * has_others
-    return Report(
-        "Jobs", [_section(ledger, selection, "jobs", rows, keys_of(Job, names), _JOB_COLUMNS, order)], notes=notes
+    `early_keys` take the place of the site's own, which then come last.
+    """
+    site, own_names = (attributes.types, attributes.own_names) if attributes else ({}, [])
+    facts = sorted(Snapshot.__struct_fields__ if kind is Snapshot else facts_of(kind), key=_LAST_KEYS.__contains__)
+    keys = [*_FIRST_KEYS[kind].split(), *(early_keys or (name for name in own_names if name in site)), *facts]
+    return (
+        declared_columns(kind, keys)
+        | {key: unit for key, unit in _OWN_UNITS.items() if key in keys}
+        | site_columns(site)
+        | ({"outcome": Unit.WORD} if kind is Job else {})
     )
 
 
-def running_report(
-    ledger: Ledger,
-    selection: Selection,
-    settings: Settings,
-    order: Order = AS_IT_COMES,
-    *,
-    is_one_reading: bool = False,
-) -> Report:
-    """`is_one_reading` says that no daemon has followed the jobs, so that none has two CPU figures to compare."""
-    names, policy = settings.attributes.names, settings.policy
+def record_rows(kind: type[Run | Job], records: Iterable[Run | Job], attributes: AttributeSettings) -> Iterator[Row]:
+    keys = [key for key in record_columns(kind) if key not in attributes.types]
+    values = attrgetter(*keys)
+    for record in records:
+        row = dict(zip(keys, values(record), strict=True)) | site_values(record.tags, record.fields)
+        if not record.has_ended:
+            row["end_time"] = None
+        yield row
 
-    def rows() -> Iterator[Row]:
-        for each in running_now(ledger, policy):
-            job = each.job
-            place = {"pool": each.pool, "schedd": each.schedd, "owner": job.owner, "group": job.group}
-            row = place | structs.asdict(snapshot(job, each.time, policy.energy)) | dict.fromkeys(names)
-            if is_one_reading and job.previous_sample == EXECUTION_BEGINS:
-                row["recent_cpu_efficiency"] = None
-            in_period = job.start_time < selection.until_time and each.time >= selection.since_time
-            if in_period and selection.admits_names(row):
-                yield row | {"start_time": job.start_time, "poll_time": each.time} | site_values(job.tags, job.fields)
 
-    notes = stale_notes(schedds_with_running_jobs(ledger))
-    notes += coverage_notes(ledger, selection, knows_finished_jobs=not is_one_reading)
-    keys = keys_of(Snapshot, names)
-    section = _section(ledger, selection, "running", order.apply(rows(), keys), keys, _RUNNING_COLUMNS, order)
-    return Report("Running jobs", [section], notes=notes)
+class Listing(Question):
+    lists_records = True
+    by: Keys = parameter([], "KEYS", "Show these attributes, and sort by the first.")
+
+    def listing(self, asked: Asked, section: Section, kind: type, find: Callable[[Page], Iterable[Row]]) -> Section:
+        """Fill the section. The ledger sorts by what it stores."""
+        section = structs.replace(section, columns=record_columns(kind, asked.settings.attributes))
+        built_in = [name for name in DIMENSIONS if name in section.columns]
+        names, order = [dimension_name(asked.dimension(name, built_in)) for name in self.by], asked.order
+        order = structs.replace(order, key=order.key or next(iter(names), None))
+        if kind is not Snapshot and order.key is None and order.limit is not None:
+            order = structs.replace(order, key="end_time")  # --top alone gives the latest.
+        key, is_descending = order.key or "end_time", order.is_descending(section)
+        if kind is not Snapshot and key in kind.__struct_fields__ and key not in asked.settings.attributes.types:  # type: ignore[attr-defined]
+            rows = find(Page(key, is_descending, order.limit, order.offset))
+        else:
+            rows = order.apply(section, find(WHOLE))
+        if depth := asked.selection.group_depth:
+            rows = (row | {"group": at_depth(row["group"], depth)} for row in rows)
+        # The column by which it is sorted must be seen.
+        needed = [
+            *(["schedd"] if len(pools_by_schedd(asked.ledger)) > 1 else []),
+            *names,
+            *filter(None, [asked.order.key]),
+        ]
+        shown = section.shown | headings(",".join(name for name in needed if name not in section.shown))
+        spare = " ".join(name for name in SPARE_IN_LISTINGS.split() if name != order.key)
+        return section.of(rows, shown=shown, spare=spare, is_ordered=True)

@@ -5,23 +5,50 @@ from collections.abc import Iterator, Sequence
 
 from condormeter.model.facts import Basis, Job, Outcome, Run, Status
 from condormeter.model.runs.events import Hold
-from condormeter.reports.report import Row, Section, TimeLine
+from condormeter.model.runs.series import MOST_SERIES_POINTS, stretches_of
+from condormeter.model.units import GIB, ratio
+from condormeter.reports.columns import columns, headings
+from condormeter.reports.report import Chart, Row, Section, TimeChart, TimeLine
 
 Stretch = tuple[int, int, str]
 _BAR_CHARACTERS = 24
-_SHOWN_STRETCHES = 30
+_SHOWN_STRETCHES, _CHARTED_RUNS = 30, 3
 _NOTABLE_SET_UP_SECONDS = 10
 _MARKS = {"waiting": "·", "held": "▒", "executing": "█"}
-_KEYS = ("state", "start_time", "end_time", "duration_seconds", "run", "host")
-_COLUMNS = {"state": "State", "start_time": "From", "duration_seconds": "For", "run": "Run", "time_line": ""}
+TIME_LINE = Section(
+    "time_line",
+    columns("NAME state TIME start_time end_time SECONDS duration_seconds NUMBER run NAME host"),
+    headings("state, start_time: From, duration_seconds: For, run, time_line:"),
+    "Time line",
+    spare="time_line",
+    for_tables=columns("BARS time_line"),
+    place=2,
+    is_optional=True,
+    brief=lambda rows: rows[-_SHOWN_STRETCHES:],
+)
+
+SERIES = Section(
+    "series",
+    columns("NUMBER run SECONDS from_seconds to_seconds MEAN used_cores RATIO cpu_efficiency BYTES memory_bytes"),
+    headings("""run, from_seconds: From, to_seconds: To, used_cores: Busy cores, cpu_efficiency: Effic.,
+        memory_bytes: Peak memory, bar:"""),
+    "While it executed",
+    spare="bar",
+    for_tables=columns("BARS bar"),
+    place=2,
+    brief=lambda rows: rows[-2 * MOST_SERIES_POINTS :],
+)
 
 
 def lanes(job: Job, runs: Sequence[Run], holds: Sequence[Hold], now_time: int) -> list[list[Stretch]]:
-    """One for each run with the wait before it, and one for the time after the last."""
+    """Return a lane for each run with the wait before it, and one for the time after the last."""
     found, since_time = [], job.submit_time or (runs[0].start_time if runs else now_time)
     for run in runs:
         on_slot = list(_on_slot(run))
-        found.append([*_off_slot(since_time, on_slot[0][0] if on_slot else run.start_time, holds), *on_slot])
+        off_slot = _off_slot(since_time, on_slot[0][0] if on_slot else run.start_time, holds)
+        # If a run's start is not on record, neither is the end of its wait.
+        is_undated = run.wall_seconds is None and run.outcome != Outcome.NOT_STARTED
+        found.append([*(part for part in off_slot if not is_undated or part[2] == "held"), *on_slot])
         since_time = run.end_time
     if job.status in (Status.IDLE, Status.HELD, Status.REMOVED):
         found.append(list(_off_slot(since_time, now_time, holds)))
@@ -34,10 +61,12 @@ def _off_slot(since_time: int, until_time: int, holds: Sequence[Hold]) -> Iterat
         if first >= until_time:
             break
         if first < last:
-            yield from [(since_time, first, "waiting")] * (since_time < first)
+            if since_time < first:
+                yield since_time, first, "waiting"
             yield first, last, "held"
             since_time = last
-    yield from [(since_time, until_time, "waiting")] * (since_time < until_time)
+    if since_time < until_time:
+        yield since_time, until_time, "waiting"
 
 
 def _on_slot(run: Run) -> Iterator[Stretch]:
@@ -60,7 +89,7 @@ def _on_slot(run: Run) -> Iterator[Stretch]:
     yield from (part for part in parts if part[0] < part[1])
 
 
-def time_line_section(stretches: list[list[Stretch]], runs: Sequence[Run], place: int) -> Section:
+def time_line_section(stretches: list[list[Stretch]], runs: Sequence[Run]) -> Section:
     rows: list[Row] = []
     for number, lane in enumerate(stretches):
         for start_time, end_time, state in lane:
@@ -81,8 +110,8 @@ def time_line_section(stretches: list[list[Stretch]], runs: Sequence[Run], place
         )
         first = min(max(0, first), _BAR_CHARACTERS - 1)
         row["time_line"] = " " * first + _MARKS.get(row["state"], "░") * max(1, min(last, _BAR_CHARACTERS) - first)
-    shown = {key: heading for key, heading in _COLUMNS.items() if key != "run" or len(runs) > 1}
-    return Section("time_line", "Time line", rows, _KEYS, shown, rows[-_SHOWN_STRETCHES:], ["time_line"], place)
+    shown = {key: heading for key, heading in TIME_LINE.shown.items() if key != "run" or len(runs) > 1}
+    return TIME_LINE.of(rows, shown=shown)
 
 
 def time_line_chart(stretches: list[list[Stretch]], runs: Sequence[Run]) -> TimeLine:
@@ -91,3 +120,39 @@ def time_line_chart(stretches: list[list[Stretch]], runs: Sequence[Run]) -> Time
         "Time line",
         [(label, lane) for label, lane in zip([*labels, "since" if runs else ""], stretches, strict=False) if lane],
     )
+
+
+def series_section(runs: Sequence[Run]) -> Section:
+    rows: list[Row] = []
+    for number, run in enumerate(runs, 1):
+        for first_seconds, last_seconds, used_cores, memory_bytes in stretches_of(run):
+            share = ratio(used_cores, run.cores)
+            row: Row = {"run": number, "from_seconds": round(first_seconds), "to_seconds": round(last_seconds)}
+            row |= {"used_cores": used_cores, "cpu_efficiency": share, "memory_bytes": memory_bytes}
+            rows.append(row | {"bar": None if share is None else "█" * round(min(1, share) * _BAR_CHARACTERS)})
+    shown = {key: heading for key, heading in SERIES.shown.items() if key != "run" or len(runs) > 1}
+    return SERIES.of(rows, shown=shown if rows[1:] else {})
+
+
+def series_charts(runs: Sequence[Run]) -> list[Chart]:
+    """Chart the CPU and memory of the latest runs that have samples."""
+    charts: list[Chart] = []
+    for number, run in [pair for pair in enumerate(runs, 1) if pair[1].series][-_CHARTED_RUNS:]:
+        stretches, whose = stretches_of(run), f" of run {number}" if runs[1:] else ""
+        edges = [
+            (run.execute_time or run.start_time) + round(seconds) for seconds in (0, *(own[1] for own in stretches))
+        ]
+        for title, unit, name, values, allocated in (
+            ("CPU", "cores", "busy", [own[2] for own in stretches], run.cores),
+            (
+                "Memory",
+                "GiB",
+                "peak so far",
+                [ratio(own[3], GIB) for own in stretches],
+                ratio(run.allocated_memory_bytes, GIB),
+            ),
+        ):
+            charts.append(
+                TimeChart(f"{title}{whose}", unit, edges, {name: values}, {"allocated": [allocated] * len(values)})
+            )
+    return charts

@@ -29,19 +29,19 @@ class ServiceAccount:
         self.name = name
 
     def adopt_environment(self) -> None:
-        """As the unit sets it. Call this before the settings are loaded."""
+        """Set the environment as the unit does. Call this before the settings are loaded."""
         os.environ.setdefault("CREDENTIALS_DIRECTORY", str(SYSTEM_CONFIG.parent))
         os.environ.setdefault("STATE_DIRECTORY", str(SYSTEM_STATE_DIR))
 
     def worker_variables(self) -> dict[str, str]:
         # FS authentication needs the /tmp that the schedd sees, and the unit has its own.
-        methods = ",".join(each for each in client_authentication_methods() if each != "FS")
+        methods = ",".join(method for method in client_authentication_methods() if method != "FS")
         return {"HOME": self._entry.pw_dir, "_CONDOR_SEC_CLIENT_AUTHENTICATION_METHODS": methods or "IDTOKENS"}
 
     def obstacle(self, path: Path, *, writes: bool = False) -> str | None:
-        """Why the service could not use a file or directory that exists."""
-        if hidden := next((name for name in _HIDDEN if path.resolve().is_relative_to(name)), None):
-            return f"the unit hides {hidden} ({_HIDDEN[hidden]}), and so {path}. Move it"
+        """Return why the service could not use a file or directory that exists."""
+        if reason := hidden_by_unit(path):
+            return f"{reason}. Move it"
         groups = os.getgrouplist(self.name, self._entry.pw_gid)
         test = ["test", "-w" if writes else "-r", str(path)]
         if subprocess.run(test, user=self.name, group=self._entry.pw_gid, extra_groups=groups, check=False).returncode:
@@ -50,8 +50,13 @@ class ServiceAccount:
         return None
 
 
+def hidden_by_unit(path: Path) -> str | None:
+    hidden = next((name for name in _HIDDEN if path.resolve().is_relative_to(name)), None)
+    return hidden and f"the unit hides {hidden} ({_HIDDEN[hidden]}), and so {path.resolve()}"
+
+
 def choose_account(user: str | None) -> ServiceAccount | None:
-    """None stands for the present user, without the unit's restrictions."""
+    """Return the account to check as. None stands for the present user, without the unit's restrictions."""
     if user is None and os.geteuid() == 0 and any(entry.pw_name == SERVICE_USER for entry in pwd.getpwall()):
         user = SERVICE_USER
     if user is None or user == "root":

@@ -1,4 +1,4 @@
-"""`condormeter check`: try everything that the daemon needs, and name the cure for what fails."""
+"""`condormeter check`: try everything that the daemon needs, and name the fix for what fails."""
 
 import os
 import sqlite3
@@ -11,26 +11,30 @@ from typing import Literal, NamedTuple
 from urllib.parse import quote
 
 from condormeter.alerts.evaluator import AlertEvaluator
-from condormeter.alerts.services import open_services
+from condormeter.alerts.mail import Mailer
+from condormeter.alerts.notify import open_services
 from condormeter.errors import CondormeterError
-from condormeter.ledger.errors import FILE_NAME, explain
-from condormeter.ledger.gaps import open_gaps
+from condormeter.ledger.directory import FILE_NAME, explain
+from condormeter.ledger.filters import Filter
 from condormeter.ledger.opening import read_as_it_is
-from condormeter.ledger.queries import count_job_rows
-from condormeter.ledger.refusals import count_refused
+from condormeter.ledger.outbox import count_refused
+from condormeter.ledger.queries import count_job_rows, unreadable_job_ids
+from condormeter.ledger.schedds import open_gaps
 from condormeter.ledger.upgrade import is_current
 from condormeter.model.runs.evidence import Source
-from condormeter.outputs.influx.backlog import backlog, withheld_sums
-from condormeter.outputs.influx.client import Influx, InfluxUnreadableError
+from condormeter.outputs.influx.backlog import WITHHELD, backlog
 from condormeter.outputs.influx.dashboards import try_queries
+from condormeter.outputs.influx.lines import Influx
 from condormeter.service.account import ServiceAccount
+from condormeter.service.safeguards import DROP_IN, Step, memory_limits, safeguards
 from condormeter.settings.sections import SYSTEM_STATE_DIR, Settings
 from condormeter.sources.ads import AdReader
+from condormeter.sources.influx.connection import InfluxUnreadableError
 from condormeter.sources.pool import collector, history, queue
 from condormeter.sources.pool.workers import QueryError, Workers
 from condormeter.text import counted, duration
 
-_DROP_IN = "Install config/99-condormeter.conf on the schedd"
+_TOO_MANY_FILES = "InfluxDB 3 Core reads too few files for its range. Start it with --query-file-limit 20000"
 _MOST_RECORDS = 200_000
 _THREADS = 32
 
@@ -39,9 +43,6 @@ class Result(NamedTuple):
     level: Literal["ok", "note", "FAIL"]
     subject: str
     text: str
-
-
-Step = Iterator[tuple[Literal["ok", "note", "FAIL"], str]]
 
 
 def check(
@@ -65,8 +66,9 @@ def check(
             schedds: list[collector.ScheddAddress] = []
             for pool in pools:
                 yield from _attempt(f"collector {pool}", partial(_collector, settings, workers, pool, schedds))
+                yield from _attempt(f"nodes of {pool}", partial(memory_limits, workers, pool)) if schedds else ()
             for results in threads.map(
-                lambda each: _attempt(f"schedd {each.name}", partial(_schedd, workers, each)), schedds
+                lambda schedd: _attempt(f"schedd {schedd.name}", partial(_schedd, workers, schedd)), schedds
             ):
                 yield from results
     except CondormeterError as error:
@@ -79,7 +81,7 @@ def _attempt(subject: str, step: Callable[[], Step]) -> list[Result]:
         for level, text in step():
             results.append(Result(level, subject, text))
     except QueryError as error:
-        results.append(Result("FAIL", subject, f"{str(error).rstrip('.')}. {error.cure}"))
+        results.append(Result("FAIL", subject, f"{str(error).rstrip('.')}. {error.fix}"))
     except CondormeterError as error:
         results.append(Result("FAIL", subject, str(error)))
     except sqlite3.Error as error:
@@ -97,6 +99,9 @@ def _service(settings: Settings, account: ServiceAccount, config_file: Path | No
         influx.ca_file,
         settings.alerts.notify_urls_file,
         settings.mail.password_file,
+        settings.mail.ca_file,
+        settings.mail.template_file,
+        settings.health.token_file,
     ]
     obstacles = [
         account.obstacle(path) for path in (*read, *settings.condor.per_job_history_dirs) if path and path.exists()
@@ -112,7 +117,8 @@ def _service(settings: Settings, account: ServiceAccount, config_file: Path | No
 
 def _configuration(settings: Settings) -> Step:
     AdReader(settings.ad_options)
-    AlertEvaluator(settings.alerts)
+    AlertEvaluator(settings)
+    Mailer(settings.mail)
     yield "ok", f"valid, with {len(open_services(settings.alerts))} notification URLs"
     for directory in settings.condor.per_job_history_dirs:
         if not os.access(directory, os.R_OK | os.X_OK):
@@ -121,7 +127,7 @@ def _configuration(settings: Settings) -> Step:
 
 def _ledger(settings: Settings) -> Step:
     directory = settings.state_dir.absolute()
-    if not os.access(next(each for each in (directory, *directory.parents) if each.exists()), os.W_OK):
+    if not os.access(next(path for path in (directory, *directory.parents) if path.exists()), os.W_OK):
         yield "FAIL", f"this user cannot write to {directory}. Run as the daemon's user, or give --state-dir"
     if not (directory / FILE_NAME).exists():
         yield "ok", f"will be made in {directory}"
@@ -132,7 +138,7 @@ def _ledger(settings: Settings) -> Step:
             yield "note", f"{directory} is sound, and has an older format. The daemon upgrades it as it starts"
             return
         waiting = f", {backlog(ledger).backlog_points} points await delivery" if settings.influx.url else ""
-        yield "ok", f"{directory} is sound: {count_job_rows(ledger)} jobs{waiting}"
+        yield "ok", f"{directory} is sound: {counted(count_job_rows(ledger), 'job')}{waiting}"
         points, reason = count_refused(ledger, is_expired=False)
         if points:
             yield (
@@ -144,10 +150,12 @@ def _ledger(settings: Settings) -> Step:
                 "note",
                 f"{points} points were older than InfluxDB's bucket keeps any. The ledger has their runs and jobs",
             )
-        if (withheld := withheld_sums(ledger)).sums:
+        if (withheld := WITHHELD.get(ledger)).sums:
             yield "note", withheld.message
+        if ids := unreadable_job_ids(ledger, Filter()):
+            yield "FAIL", f"{counted(len(ids), 'job')}, such as {ids[0]}, could not be worked out. Please report this"
         for gap in open_gaps(ledger):
-            yield "note", f"{gap.schedd} had forgotten its {gap.kind} for {gap.span}. {gap.cure}"
+            yield "note", f"{gap.schedd} had forgotten its {gap.kind} for {gap.span}. {gap.fix}"
 
 
 def _influx(settings: Settings) -> Step:
@@ -177,7 +185,7 @@ def _influx(settings: Settings) -> Step:
         results = list(try_queries(influx))
         failures = {place: error for place, error in results if error}
         for place, reason in failures.items():
-            yield "FAIL", f"{place}: {reason}"
+            yield "FAIL", f"{place}: {_TOO_MANY_FILES if 'Parquet files' in reason else reason}"
         if not failures:
             yield "ok", f"answered all {len(results)} queries of the dashboards and alert rules"
 
@@ -186,7 +194,9 @@ def _grafana_variables(settings: Settings) -> str:
     influx, assignments = settings.influx, []
     for prefix, bucket in (("INFLUX", influx.bucket), ("INFLUX_SAMPLES", influx.samples_bucket or influx.bucket)):
         database, _, policy = bucket.partition("/")
-        assignments += [f"{prefix}_BUCKET={database}", *[f"{prefix}_URL_OPTIONS=?rp={quote(policy)}"] * bool(policy)]
+        assignments.append(f"{prefix}_BUCKET={database}")
+        if policy:
+            assignments.append(f"{prefix}_URL_OPTIONS=?rp={quote(policy)}")
     return " ".join(assignments)
 
 
@@ -212,7 +222,7 @@ def _schedd(workers: Workers, schedd: collector.ScheddAddress) -> Step:
         if reach is None and source is Source.HISTORY:
             yield "FAIL", "keeps no history, so finished jobs are lost. Set HISTORY on the schedd"
         elif reach is None:
-            yield "note", f"keeps no epoch history, so earlier runs come from polls and subtraction. {_DROP_IN}"
+            yield "note", f"keeps no epoch history, so earlier runs come from polls and subtraction. {DROP_IN}"
         elif reach[1] is None:
             yield "ok", f"{name} is on, and empty"
         else:
@@ -220,4 +230,5 @@ def _schedd(workers: Workers, schedd: collector.ScheddAddress) -> Step:
             age = duration(max(0, time.time() - reach[1]))
             yield "ok", f"{name} has {at_least}{counted(reach[0], 'record')}, and reaches back {at_least}{age}"
             if reach[0] == limit:
-                yield "note", f"serves only the newest {limit} records of its {name}. {_DROP_IN}"
+                yield "note", f"serves only the newest {limit} records of its {name}. {DROP_IN}"
+    yield from safeguards(workers, schedd)

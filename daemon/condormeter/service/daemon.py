@@ -14,22 +14,22 @@ import structlog
 
 from condormeter.alerts.evaluator import AlertEvaluator
 from condormeter.alerts.notify import Notifier
+from condormeter.alerts.scene import RunningProfiles, Scene
 from condormeter.alerts.state import Alerts
 from condormeter.collect.job_files import JobFileFollower
-from condormeter.collect.unmatchable import find_unmatchable
+from condormeter.collect.waiting import examine_waiting_jobs
 from condormeter.errors import CondormeterError
 from condormeter.ledger.database import Ledger
-from condormeter.ledger.gauges import note_slots
 from condormeter.ledger.recorder import Recorder
 from condormeter.ledger.retention import prune
+from condormeter.ledger.rollups.refreshing import refresh_rollups
 from condormeter.ledger.schedds import Origin
-from condormeter.ledger.shares import note_quotas
-from condormeter.ledger.sums.hosts import refresh_hosts
 from condormeter.model.alerts import WHOLE_LEDGER
-from condormeter.model.readings import Reading
-from condormeter.model.units import MIB, SECONDS_PER_DAY, SECONDS_PER_HOUR
+from condormeter.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR
 from condormeter.outputs.influx.backlog import OUTPUT
+from condormeter.outputs.prometheus.metrics import PoolMetrics
 from condormeter.service import systemd
+from condormeter.service.collectors import CollectorMonitor
 from condormeter.service.discovery import Discovery
 from condormeter.service.faults import Faults
 from condormeter.service.monitor import ScheddMonitor, Services
@@ -42,7 +42,9 @@ from condormeter.sources.pool.workers import Workers
 log = structlog.get_logger()
 _MAX_THREADS = 512
 _CLOCK_STEP_SECONDS = 5
-_HOSTS_SECONDS = _MATCH_SECONDS = 900
+_ROLLUP_SECONDS = 300
+_EXAMINED_POLLS, _EXAMINING_SHARE = 5, 0.1
+"""Waiting jobs are examined again after so many polls, unless that would take more than this share of the time."""
 _NOTIFY_PAUSE_SECONDS = 60
 
 
@@ -53,18 +55,21 @@ class Daemon:
         AdReader(settings.ad_options)  # A wrong expression should stop the start, and not fail every poll.
         self.faults = Faults(stop, ledger.state_dir)
         self._scheduler: Any = None
-        self._progress = time.monotonic()
-        notifier, recorder = Notifier(ledger, settings), Recorder(ledger, settings.policy)
-        alerts = Alerts(ledger, AlertEvaluator(settings.alerts), notifier)
+        self._running_profiles: RunningProfiles = {}
+        self._progress = self._next_examination = time.monotonic()
+        notifier, recorder = Notifier(ledger, settings), Recorder(ledger, settings.reconciling)
+        alerts = Alerts(ledger, AlertEvaluator(settings), notifier)
         pause_seconds = min(_NOTIFY_PAUSE_SECONDS, settings.interval_seconds)
         self._notifications = [
             Sender(route.name, partial(notifier.send_next, route), self.faults, pause_seconds)
             for route in notifier.routes
         ]
         self._influx = InfluxSenders(settings, ledger, self.faults) if settings.influx.url else None
-        self.services = Services(settings, recorder, workers, alerts, self.faults, self._influx)
+        metrics = PoolMetrics(ledger, settings) if settings.health.port else None
+        self.services = Services(settings, recorder, workers, alerts, self.faults, self._influx, metrics)
         self.discovery = Discovery(self.services, self.pools, self._start_polling, self._stop_polling)
         self.monitors = self.discovery.monitors
+        self._collectors = {pool: CollectorMonitor(self.services, self.discovery, pool) for pool in self.pools}
         self._followers = [
             JobFileFollower(recorder, settings.condor, path) for path in settings.condor.per_job_history_dirs
         ]
@@ -80,15 +85,15 @@ class Daemon:
             list(threads.map(self._discover, self.pools))
             for monitor in self.monitors.values():
                 if monitor.name in self.discovery.listed_names or not self.discovery.has_answered.get(
-                    monitor.poller.schedd.pool
+                    monitor.schedd.pool
                 ):
                     threads.submit(self._poll, monitor, is_last=is_last)
             for pool in self.pools:
                 threads.submit(self._poll_slots, pool)
             self._follow_files()
         if is_last:
-            self._refresh_hosts()
-            self._find_unmatchable()
+            self._refresh_rollups()
+            self._examine_waiting_jobs()
         self._apply_ledger_rules()
 
     def finish_sending(self) -> None:
@@ -98,7 +103,7 @@ class Daemon:
             sender.finish()
 
     def run_once(self) -> None:
-        """Raises unless everything was read and delivered."""
+        """Poll once and deliver. Raise unless everything was read and delivered."""
         self.poll_all(is_last=True)
         self.finish_sending()
         self._prune()
@@ -123,11 +128,10 @@ class Daemon:
             self._schedule(f"slots {pool}", partial(self._poll_slots, pool))
         self._schedule("job files", self._follow_files)
         self._schedule("pruning", self._prune, SECONDS_PER_HOUR)
-        self._schedule("hosts", self._refresh_hosts, _HOSTS_SECONDS, _HOSTS_SECONDS)
+        self._schedule("rollups", self._refresh_rollups, _ROLLUP_SECONDS, self.settings.interval_seconds)
         interval_seconds = self.settings.interval_seconds
         self._schedule("alert rules", self._apply_ledger_rules, delay_seconds=interval_seconds / 2)
-        match_seconds = max(interval_seconds, min(_MATCH_SECONDS, self.settings.alerts.sustained_seconds / 2))
-        self._schedule("matching", self._find_unmatchable, match_seconds, min(match_seconds, 2 * interval_seconds))
+        self._schedule("waiting jobs", self._examine_waiting_jobs, delay_seconds=interval_seconds / 2)
         self._scheduler.add_listener(self._note_skipped, EVENT_JOB_MAX_INSTANCES)
         self._scheduler.start()
         log.info(
@@ -158,7 +162,9 @@ class Daemon:
 
     def _start_polling(self, monitor: ScheddMonitor) -> None:
         # In a large pool, polls are spread over the interval.
-        delay_seconds = crc32(monitor.name.encode()) / 2**32 * self.settings.interval_seconds * (len(self.monitors) > 4)
+        delay_seconds = (
+            crc32(monitor.name.encode()) / 2**32 * (self.settings.interval_seconds if len(self.monitors) > 4 else 0)
+        )
         self._schedule(f"schedd {monitor.name}", partial(self._poll, monitor), delay_seconds=delay_seconds)
 
     def _stop_polling(self, monitor: ScheddMonitor) -> None:
@@ -176,7 +182,9 @@ class Daemon:
 
     def _poll(self, monitor: ScheddMonitor, *, is_last: bool = False) -> None:
         with self.faults.guard(f"polling {monitor.name}"):
-            monitor.poll(self.discovery.options, is_last=is_last)
+            monitor.poll(self.discovery.options, self.discovery.tags, is_last=is_last)
+            if self.services.metrics:
+                self.services.metrics.count_runs(list(self.monitors))
         self._wake_notifications()
         self._note_progress()
 
@@ -187,25 +195,28 @@ class Daemon:
     def _apply_ledger_rules(self) -> None:
         monitors, alerts = list(self.monitors.values()), self.services.alerts
         # Without a schedd's running jobs, its batches would seem to do nothing but fail.
-        if not any(each.health.up for each in monitors) or not all(each.attempts for each in monitors):
+        if not any(monitor.health.up for monitor in monitors) or not all(monitor.attempts for monitor in monitors):
             return
         with self.faults.guard("applying the alert rules"):
-            running = list(chain.from_iterable(monitor.poller.running for monitor in monitors))
+            running = list(chain.from_iterable(monitor.running for monitor in monitors))
             with self.ledger.snapshot() as reader:
-                poll = alerts.evaluator.poll(WHOLE_LEDGER, int(time.time()), running, reader, self.settings.policy)
-                breaches = alerts.evaluator.breaches(poll)
+                scene = Scene(WHOLE_LEDGER, int(time.time()), running, reader, self.settings, self._running_profiles)
+                breaches = alerts.evaluator.breaches(scene)
             with self.ledger.transaction():
-                origin = Origin(self.settings.pool_name or self.pools[0], None)
-                self.services.publish(alerts.update(origin, poll, breaches, time.time_ns()))
+                origin = Origin(self.discovery.tags[self.pools[0]], None)
+                self.services.publish(alerts.update(origin, scene, breaches, time.time_ns()))
         self._wake_notifications()
 
-    def _find_unmatchable(self) -> None:
-        alerts, monitors = self.settings.alerts, list(self.monitors.values())
-        if self.services.alerts.evaluator.is_in_use("unmatchable") and all(each.attempts for each in monitors):
-            with self.faults.guard("testing idle jobs against the machines"):
-                schedds = [each.poller.schedd for each in monitors if each.idle_jobs != 0]
-                idle_seconds = min(each.grace_seconds - each.sustained_seconds for each in (alerts, *alerts.overrides))
-                find_unmatchable(self.ledger, self.workers, schedds, self.pools, max(0, idle_seconds))
+    def _examine_waiting_jobs(self) -> None:
+        monitors, began = list(self.monitors.values()), time.monotonic()
+        if began >= self._next_examination and all(monitor.attempts for monitor in monitors):
+            with self.faults.guard("examining the waiting jobs"):
+                schedds = [monitor.schedd for monitor in monitors if monitor.health.up]
+                fresh_seconds = _EXAMINED_POLLS * self.settings.interval_seconds if self._scheduler else 0
+                examine_waiting_jobs(
+                    self.ledger, self.workers, schedds, self.pools, self.discovery.options, fresh_seconds
+                )
+            self._next_examination = began + (time.monotonic() - began) / _EXAMINING_SHARE
 
     def _note_progress(self) -> None:
         self._progress = time.monotonic()
@@ -215,32 +226,26 @@ class Daemon:
             self._influx.start_sums()
 
     def _poll_slots(self, pool: str) -> None:
-        condor, tag = self.settings.condor, self.settings.pool_name or pool
-        if not condor.poll_slots:
-            return
-        with self.faults.guard(f"polling the slots of {pool}"):
-            ((capacity, machines),) = self.workers.call(collector.read_capacity, pool, condor.usable_memory_mib * MIB)
-            with self.ledger.transaction():
-                note_slots(self.ledger, tag, time.time(), capacity, machines)
-                self.services.publish([Reading((capacity,), time.time_ns(), tag)])
-        with self.faults.guard(f"polling the shares of {pool}"):
-            shares, time_ns = list(self.workers.call(collector.read_shares, pool)), time.time_ns()
-            with self.ledger.transaction():
-                note_quotas(self.ledger, tag, time.time(), shares)
-                self.services.publish(
-                    [Reading((each.share,), time_ns, tag, None, each.owner, each.group) for each in shares]
-                )
+        if self.settings.condor.poll_slots:
+            if pool not in self.discovery.has_answered:
+                self._discover(pool)  # Its schedds tell which pool it is.
+            self._collectors[pool].poll()
+            self._wake_notifications()
 
     def _follow_files(self) -> None:
         for follower in self._followers:
             with self.faults.guard(f"following {follower.directory}"):
                 follower.read_new_files(
-                    self.discovery.options, self.settings.pool_name or self.pools[0], self.services.wake_senders
+                    self.discovery.options, self.discovery.tags[self.pools[0]], self.services.wake_senders
                 )
 
-    def _refresh_hosts(self) -> None:
-        with self.faults.guard("comparing hosts"):
-            refresh_hosts(self.ledger)
+    def _refresh_rollups(self) -> None:
+        with self.faults.guard("refreshing the rollups"):
+            refresh_rollups(self.ledger, self._check_for_stop, leaves_newest=self._scheduler is not None)
+
+    def _check_for_stop(self, *_: object) -> None:
+        if self.stop.is_set():
+            raise CondormeterError("stopped")
 
     def _prune(self) -> None:
         retention = self.settings.ledger

@@ -1,29 +1,20 @@
-"""Send a period's digests, each at most once, or write them to files."""
+"""A period's digests as mails: sent at most once each, or written to files."""
 
+import textwrap
 from collections.abc import Sequence
 from email.message import EmailMessage
-from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
-from msgspec import Struct
-
-from condormeter.alerts.mail import DeliveryError, Mailer, RefusalError
-from condormeter.errors import CondormeterError
+from condormeter.alerts.mail import Mailer
 from condormeter.ledger.database import Ledger
-from condormeter.ledger.locks import locked
-from condormeter.ledger.messages import digests_of_period, note_digest
 from condormeter.reports.digest import Digest
-from condormeter.reports.render.mail import as_html, as_text
+from condormeter.reports.render.html import templates
+from condormeter.service.letters import Letter, Sent, send_once
 from condormeter.settings.sections import Settings
+from condormeter.text import printable
 
-_LOCK = "digest.lock"
-
-
-class Sent(Struct):
-    mails: int = 0
-    earlier: int = 0
-    faults: list[str] = []
+_WIDTH = 76
 
 
 def _mail(digest: Digest, recipients: Sequence[str], mailer: Mailer) -> EmailMessage:
@@ -35,7 +26,7 @@ def _recipients(digest: Digest, settings: Settings) -> list[str]:
 
 
 def write_digests(digests: list[Digest], settings: Settings, directory: Path) -> None:
-    """The pool's has everybody's figures, so it lies apart from the owners'."""
+    """Write each digest to a file. The pool's has everybody's usage, so it lies apart from the owners'."""
     mailer = Mailer(settings.mail)
     for digest in digests:
         path = directory / (f"{quote(digest.owner, safe='@')[:200]}.eml" if digest.owner else "admins/pool.eml")
@@ -45,31 +36,35 @@ def write_digests(digests: list[Digest], settings: Settings, directory: Path) ->
 
 def send_digests(digests: list[Digest], settings: Settings, ledger: Ledger, period: tuple[int, int]) -> Sent:
     mailer, sent = Mailer(settings.mail), Sent()
-    with locked(ledger.state_dir / _LOCK):
-        earlier = digests_of_period(ledger, *period)
-        for digest in digests:
-            recipients = _recipients(digest, settings)
-            if digest.owner and not recipients and settings.mail.owner_address:
-                sent.faults.append(f"{digest.owner} has no address. Add one to mail.owner_addresses")
-            for recipient in recipients:
-                reader = f"{digest.owner or ''} {recipient}"
-                if reader in earlier:
-                    sent.earlier += 1
-                    if not earlier[reader]:
-                        sent.faults.append(f"the mail to {recipient} was cut off unconfirmed, and is not sent twice")
-                    continue
-                note = partial(note_digest, ledger, *period, reader)
-                try:
-                    # It is noted before the server can have it, so a kill at any moment sends nothing twice.
-                    mailer.deliver(recipient, _mail(digest, [recipient], mailer), partial(note, is_confirmed=False))
-                except RefusalError as error:
-                    note(is_confirmed=None)
-                    sent.faults.append(str(error))
-                except DeliveryError as error:
-                    raise CondormeterError(
-                        f"{error}. Mails sent: {sent.mails}. Run this again for the others"
-                    ) from None
-                else:
-                    note(is_confirmed=True)
-                    sent.mails += 1
+    for digest in digests:
+        if digest.owner and not _recipients(digest, settings) and settings.mail.owner_address:
+            sent.faults.append(f"{digest.owner} has no address. Add one to mail.owner_addresses")
+    letters = (
+        Letter(digest.owner or "", recipient, _mail(digest, [recipient], mailer))
+        for digest in digests
+        for recipient in _recipients(digest, settings)
+    )
+    send_once(letters, mailer, ledger, period, sent)
     return sent
+
+
+def as_text(digest: Digest) -> str:
+    def wrapped(text: str, indent: str = "") -> str:
+        return textwrap.fill(printable(text), _WIDTH, initial_indent=indent, subsequent_indent=" " * len(indent))
+
+    parts = [wrapped(f"{digest.used} {digest.trend or ''}")]
+    parts += ["What to change"] if digest.changes else []
+    for number, change in enumerate(digest.changes, 1):
+        parts.append(wrapped(f"{change.batch}: this {change.saving}. {change.evidence}", f"{number}. "))
+        parts.append("\n".join(f"       {line}" for line in change.submit_lines))
+    for title, lines in _lists(digest).items():
+        parts += [title, "\n".join(wrapped(line, "- ") for line in lines)]
+    return "\n\n".join([*parts, digest.link or "`condormeter job ID` explains any job."]) + "\n"
+
+
+def as_html(digest: Digest) -> str:
+    return templates().get_template("digest.html").render(digest=digest, lists=_lists(digest))
+
+
+def _lists(digest: Digest) -> dict[str, list[str]]:
+    return ({"Badput": digest.losses} if digest.losses else {}) | digest.lists

@@ -10,7 +10,7 @@ from pathlib import Path
 import structlog
 
 from condormeter.errors import CondormeterError
-from condormeter.ledger.errors import explain, is_damage
+from condormeter.ledger.directory import explain, is_damage
 
 log = structlog.get_logger()
 _LEDGER = "ledger"
@@ -51,7 +51,7 @@ class Faults:
 
     @contextmanager
     def guard(self, subject: str) -> Iterator[None]:
-        """Lets the daemon outlive anything but a damaged ledger."""
+        """Let the daemon outlive anything but a damaged ledger."""
         try:
             yield
         except sqlite3.Error as error:

@@ -10,7 +10,7 @@ from condormeter.errors import CondormeterError
 from condormeter.ledger.database import Ledger
 from condormeter.ledger.outbox import open_cursors
 from condormeter.outputs.influx.backlog import OUTPUT
-from condormeter.outputs.influx.spooler import Spooler
+from condormeter.outputs.influx.delivery import Spooler
 from condormeter.service.faults import Faults
 from condormeter.settings.sections import Settings
 
@@ -38,7 +38,7 @@ class Sender:
         self.has_news.set()
 
     def finish(self) -> None:
-        """Returns once all is sent, or after a few more failures."""
+        """Wait until all is sent, or for a few more failures."""
         self.ask_to_finish()
         while self._thread.is_alive() and not self.faults.stop.is_set():
             self._thread.join(0.1)

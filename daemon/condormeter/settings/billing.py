@@ -8,10 +8,18 @@ from zoneinfo import ZoneInfo
 from pydantic import BeforeValidator, Field
 from pydantic_settings import NoDecode
 
+from condormeter.model.accounts import Rates, lineage
 from condormeter.model.facts import Cause
-from condormeter.model.groups import lineage
-from condormeter.model.money import Rates
-from condormeter.settings.types import CaseBlind, Positive, SettingsSection, Words, matches_any, split_words
+from condormeter.settings.types import (
+    CaseBlind,
+    Conditions,
+    Positive,
+    SettingsSection,
+    WordList,
+    matches_any,
+    meets,
+    split_words,
+)
 
 _RATE_NAMES = Rates._fields
 Rate = Annotated[float, Field(ge=0, le=1e9, allow_inf_nan=False)]
@@ -24,7 +32,8 @@ def _plain_date(value: object) -> object:
 
 class Price(SettingsSection):
     since: Annotated[date, BeforeValidator(_plain_date)]
-    groups: Words = []
+    groups: WordList = []
+    where: Conditions = {}
     core_hour: Rate | None = None
     gpu_hour: Rate | None = None
     memory_gib_hour: Rate | None = None
@@ -33,6 +42,8 @@ class Price(SettingsSection):
 class BillingSettings(SettingsSection):
     currency: Annotated[str, Field(max_length=10)] = ""
     issuer: str | None = None
+    references: dict[str, str] = {}
+    terms: str | None = None
     charge_lost_runs: bool = True
     site_causes: Annotated[list[Annotated[Cause, CaseBlind]], NoDecode, BeforeValidator(split_words)] = [
         Cause.PREEMPTED,
@@ -40,9 +51,6 @@ class BillingSettings(SettingsSection):
         Cause.LOST_CONTACT,
         Cause.CLAIM_REFUSED,
     ]
-
-    def is_free(self, cause: str | None) -> bool:
-        return not self.charge_lost_runs and cause in self.site_causes
 
 
 class ApelSettings(SettingsSection):
@@ -56,7 +64,11 @@ class ApelSettings(SettingsSection):
 
 
 def check_prices(prices: list[Price]) -> list[Price]:
-    keys = Counter((price.since, group.lower()) for price in prices for group in price.groups or [""])
+    keys = Counter(
+        (price.since, group.lower(), repr(sorted(price.where.items())))
+        for price in prices
+        for group in price.groups or [""]
+    )
     if twice := next((key for key, count in keys.items() if count > 1), None):
         raise ValueError(f"two entries begin on {twice[0]}" + (f" for {twice[1]}" if twice[1] else ""))
     return sorted(prices, key=lambda price: price.since)
@@ -64,18 +76,29 @@ def check_prices(prices: list[Price]) -> list[Price]:
 
 class PriceList:
     def __init__(self, prices: list[Price], zone: ZoneInfo) -> None:
-        self._entries = [(int(datetime.combine(each.since, time(), zone).timestamp()), each) for each in prices]
+        self._entries = [(int(datetime.combine(price.since, time(), zone).timestamp()), price) for price in prices]
         self.change_times = sorted({since_time for since_time, _ in self._entries})
-        self.groups = sorted({group for each in prices for group in each.groups})
-        self.has_groups = bool(self.groups)
-        self.has_memory_price = any(each.memory_gib_hour for each in prices)
+        self.groups = sorted({group for price in prices for group in price.groups})
+        self.names = [*(["group"] if self.groups else []), *sorted({name for price in prices for name in price.where})]
+        """All that some price depends on."""
+        self.dimensions = [name if name == "group" else f"texts.{name}" for name in self.names]
+        self.has_memory_price = any(price.memory_gib_hour for price in prices)
 
-    def rates(self, group: str | None, at_time: int) -> Rates | None:
-        """Price by price, a group's latest wins over its parent's, and that over the general one."""
-        begun = [each for since_time, each in reversed(self._entries) if since_time <= at_time]
-        found = [each for name in lineage(group) for each in begun if matches_any(name, each.groups)]
-        found += (each for each in begun if not each.groups)
+    def rates(self, payer: tuple[str | None, ...], at_time: int) -> Rates | None:
+        """Find the prices for a value of each of `names`.
+
+        Price by price, more conditions win over fewer, a group over its parent, and a later entry over an earlier.
+        """
+        values = dict(zip(self.names, payer, strict=True))
+        begun = [
+            price
+            for since_time, price in reversed(self._entries)
+            if since_time <= at_time and meets(values, price.where)
+        ]
+        found = [price for name in lineage(values.get("group")) for price in begun if matches_any(name, price.groups)]
+        found += (price for price in begun if not price.groups)
         if not found:
             return None
-        given = ([value for each in found if (value := getattr(each, name)) is not None] for name in _RATE_NAMES)
-        return Rates(*(values[0] if values else 0 for values in given))
+        found.sort(key=lambda price: -len(price.where))
+        given = ([value for price in found if (value := getattr(price, name)) is not None] for name in _RATE_NAMES)
+        return Rates(*(rates[0] if rates else 0 for rates in given))

@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import cached_property
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -25,38 +26,44 @@ from pydantic_settings import (
 )
 
 from condormeter.errors import CondormeterError
-from condormeter.model.released import RESERVED_NAMES
-from condormeter.model.runs.energy import EnergyModel
+from condormeter.model.runs.measures import EnergyModel
 from condormeter.model.runs.reconcile import Policy
 from condormeter.model.runs.sample import DEFAULT_UPDATE_SECONDS
-from condormeter.settings.ad_options import AdOptions
-from condormeter.settings.alerts import AlertSettings, MailSettings
+from condormeter.settings.ad_options import DEFAULT_TEXT_FIELDS, AdOptions
+from condormeter.settings.alerts import AlertSettings, EscalationSettings, MailSettings, ThresholdList
 from condormeter.settings.billing import ApelSettings, BillingSettings, Price, PriceList, check_prices
-from condormeter.settings.secrets import credential, read_secret
+from condormeter.settings.policy import PolicySettings
 from condormeter.settings.types import (
     AttributeName,
     CaseBlind,
+    Name,
     NotNegative,
     Port,
     Positive,
     SettingsSection,
     UserPath,
-    Words,
+    WordList,
+    credential,
     matches_any,
+    read_secret,
     split_words,
 )
 
 ENV_PREFIX = "CONDORMETER_"
 SYSTEM_STATE_DIR = Path("/var/lib/condormeter")
+ATTRIBUTE_NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
+FIXED_NAMES = """pool schedd owner group host batch job_type job_id outcome status basis superseded time day month
+    start_time end_time wall_seconds cpu_seconds cores gpus energy_wh""".split()  # noqa: SIM905
+"""Records are told apart by these, or rebuilt from InfluxDB with them. So a site cannot give them another meaning."""
 
 
 class CondorSettings(SettingsSection):
-    include_schedds: Words = ["*"]
-    exclude_schedds: Words = []
+    include_schedds: WordList = ["*"]
+    exclude_schedds: WordList = []
     token_file: UserPath | None = None
     workers: Annotated[int, Field(ge=1, le=64)] = 2
     timeout_seconds: Positive = 60
-    history_slice_records: Annotated[int, Field(ge=100)] = 120_000
+    history_slice_records: Annotated[int, Field(ge=100)] = 105_000
     per_job_history_dirs: Annotated[list[UserPath], NoDecode, BeforeValidator(split_words)] = []
     poll_slots: bool = True
     usable_memory_mib: NotNegative = 512
@@ -69,22 +76,38 @@ class CondorSettings(SettingsSection):
 
 
 class AttributeSettings(SettingsSection):
+    """A name of the site's takes the place of any field or key of ours that is called so."""
+
     cores: str | None = None
     tags: dict[str, str] = {}
     number_fields: dict[str, str] = {}
     text_fields: dict[str, str] = {}
 
     @property
-    def names(self) -> list[str]:
+    def own_names(self) -> list[str]:
         return [*self.tags, *self.number_fields, *self.text_fields]
+
+    @property
+    def all_text_fields(self) -> dict[str, str]:
+        """With the defaults that the site has not replaced. An empty expression turns one off."""
+        defaults = {name: source for name, source in DEFAULT_TEXT_FIELDS.items() if name not in self.own_names}
+        return {name: source for name, source in (self.text_fields | defaults).items() if source}
+
+    @property
+    def types(self) -> dict[str, type]:
+        return (
+            dict.fromkeys(self.tags, str)
+            | dict.fromkeys(self.number_fields, float)
+            | dict.fromkeys(self.all_text_fields, str)
+        )
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        names = self.names
+        names = self.own_names
         for name in names:
-            if not re.fullmatch(r"[a-z][a-z0-9_]{0,63}", name):
+            if not ATTRIBUTE_NAME.fullmatch(name):
                 raise ValueError(f"{name!r} must be made of lower-case letters, digits and underscores")
-            if name in RESERVED_NAMES or names.count(name) > 1:
+            if name in FIXED_NAMES or names.count(name) > 1:
                 raise ValueError(f"the name {name!r} is taken")
         return self
 
@@ -148,6 +171,12 @@ class LedgerSettings(SettingsSection):
 class HealthSettings(SettingsSection):
     port: Port | None = None
     address: str = "127.0.0.1"
+    token_file: UserPath | None = None
+    max_accounts: Annotated[int, Field(ge=0, le=100_000)] = 2000
+
+    def read_token(self) -> str | None:
+        path = self.token_file or credential("metrics-token")
+        return (read_secret(path) if path else "") or None
 
 
 class DigestSettings(SettingsSection):
@@ -160,12 +189,16 @@ class WebSettings(SettingsSection):
         "127.0.0.1"
     )
     port: Port = 9811
-    hosts: Words = []
+    hosts: WordList = []
     user_header: Annotated[str, Field(pattern=r"^[\w-]+$")] | None = None
     proxies: Annotated[list[IPvAnyNetwork], NoDecode, BeforeValidator(split_words), Field(validate_default=True)] = [
         "127.0.0.1"  # type: ignore[list-item]
     ]
-    admins: Words = []
+    proxy_users: WordList = ["nginx", "www-data", "apache"]
+    socket: UserPath | None = None
+    admins: WordList = []
+    group_leaders: dict[Name, WordList] = {}
+    project_leaders: dict[Name, WordList] = {}
     open_to_all: bool = False
     query_seconds: Positive = 20
     replays: Annotated[int, Field(ge=1, le=16)] = 1
@@ -173,7 +206,7 @@ class WebSettings(SettingsSection):
 
     def link(self, page: str, **parameters: str | None) -> str | None:
         query = urlencode({name: value for name, value in parameters.items() if value is not None})
-        return self.url and f"{self.url.rstrip('/')}/{page}{'?' * bool(query)}{query}"
+        return self.url and f"{self.url.rstrip('/')}/{page}{'?' if query else ''}{query}"
 
 
 def _default_state_dir() -> Path:
@@ -195,7 +228,7 @@ class Settings(BaseSettings):
     )
 
     state_dir: UserPath = Field(default_factory=_default_state_dir)
-    pools: Words = []
+    pools: WordList = []
     pool_name: str | None = None
     interval_seconds: Annotated[float, Field(ge=0.01, le=86_400)] = 60
     sample_every_polls: Annotated[int, Field(ge=0)] = 5
@@ -209,12 +242,21 @@ class Settings(BaseSettings):
     ledger: LedgerSettings = LedgerSettings()
     health: HealthSettings = HealthSettings()
     alerts: AlertSettings = AlertSettings()
+    escalation: EscalationSettings = EscalationSettings()
     mail: MailSettings = MailSettings()
+    policy: PolicySettings = PolicySettings()
     digest: DigestSettings = DigestSettings()
     web: WebSettings = WebSettings()
     billing: BillingSettings = BillingSettings()
     prices: Annotated[list[Price], AfterValidator(check_prices)] = []
     apel: ApelSettings = ApelSettings()
+
+    @field_validator("pools")
+    @classmethod
+    def _check_pools(cls, pools: list[str]) -> list[str]:
+        if any("://" in pool for pool in pools):
+            raise ValueError("a collector is HOST or HOST:PORT, and not a URL")
+        return pools
 
     @model_validator(mode="after")
     def _check_mail(self) -> Self:
@@ -223,14 +265,29 @@ class Settings(BaseSettings):
             raise ValueError("alerts.mail_owners needs mail.host, and mail.owner_address or mail.owner_addresses")
         return self
 
+    @model_validator(mode="after")
+    def _check_conditions(self) -> Self:
+        texts = [name for name, kind in self.attributes.types.items() if kind is str]
+        for name in (
+            name for entries in (self.prices, self.alerts.overrides) for entry in entries for name in entry.where
+        ):
+            if name not in texts:
+                raise ValueError(f"where: {name!r} is no text field or tag; choose from {', '.join(texts)}")
+        return self
+
     @property
     def price_list(self) -> PriceList:
         return PriceList(self.prices, self.timezone)
 
-    @property
-    def policy(self) -> Policy:
+    @cached_property
+    def thresholds(self) -> ThresholdList:
+        return ThresholdList(self.alerts)
+
+    @cached_property
+    def reconciling(self) -> Policy:
         energy = EnergyModel(self.energy.default_watts_per_core, self.energy.pue, self.energy.co2_grams_per_kwh)
-        return Policy(energy, self.dag.job_type_pattern, self.condor.cpu_update_seconds)
+        update_seconds = self.condor.cpu_update_seconds
+        return Policy(energy, self.dag.job_type_pattern, update_seconds, self.thresholds.of, self.alerts)
 
     @property
     def ad_options(self) -> AdOptions:
@@ -240,7 +297,7 @@ class Settings(BaseSettings):
             site.cores,
             site.tags,
             site.number_fields,
-            site.text_fields,
+            site.all_text_fields,
             self.dag.job_type_attribute,
             counts_routed_copy=self.condor.routed_jobs == "copy",
         )

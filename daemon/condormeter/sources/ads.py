@@ -1,6 +1,8 @@
 """Read a job ad into an Observation."""
 
 import re
+from collections.abc import Sequence
+from itertools import chain, repeat
 from math import inf
 from typing import Any, get_args, get_type_hints
 
@@ -8,9 +10,9 @@ import classad2
 import msgspec
 
 from condormeter.errors import CondormeterError
+from condormeter.model.facts import SIZING_FACTS
 from condormeter.model.runs.evidence import (
     AD_FACTS,
-    LAST_TIME,
     Copied,
     JobStatus,
     Machine,
@@ -19,25 +21,27 @@ from condormeter.model.runs.evidence import (
     Source,
     Universe,
 )
+from condormeter.model.runs.sample import MOST_CORES_OF_A_MACHINE
+from condormeter.model.runs.sized import OPT_OUT, OWN_RETRIES
 from condormeter.model.units import KIB
 from condormeter.settings.ad_options import AdOptions
-from condormeter.sources.ad_transfers import TRANSFER_ATTRIBUTES, read_transfers
+from condormeter.sources.ad_parts import TRANSFER_ATTRIBUTES, Identities, read_dates, read_transfers
 from condormeter.sources.ad_values import (
+    EXPRESSION_MARK,
     MAX_TEXT_CHARACTERS,
+    UnreadableAdError,
     Values,
     accounting_group,
     amount,
     dag_name,
     evaluate,
-    host_name,
     read_values,
-    reason_text,
     text,
 )
 
 _MAX_PARENTS_CHARACTERS = 2**20
 _MACHINE_HISTORY_LENGTH = 6
-_DATE_SLACK_SECONDS = 86_400
+_MOST_MEMORY_MIB = 2**27
 _FIRST_TRANSFER_SHADOW = -1000
 
 _COPIED = {
@@ -46,19 +50,22 @@ _COPIED = {
     for mark in get_args(hint)
     if isinstance(mark, Copied)
 } | {fact.field: fact.attribute.name for fact in AD_FACTS.values()}
+_SIZING_KEYS = frozenset(AD_FACTS[name].field for name in SIZING_FACTS)
+_OPT_OUT_KEY, _RETRY_KEYS = OPT_OUT.lower(), frozenset(map(str.lower, OWN_RETRIES))
 _ROUNDED = [fact.field for fact in AD_FACTS.values() if fact.attribute.is_rounded]
 _RAW_NAMES = [(name, f"{name}_raw") for name in (*_ROUNDED, "imagesize")]
 # The attributes that this file interprets. A test names any that it reads and that is missing here.
 _INTERPRETED = """
-    GlobalJobId ProcId QDate EpochWriteDate Owner AcctGroup AccountingGroup JobBatchName CompletionDate
+    GlobalJobId ClusterId ProcId QDate EpochWriteDate Owner AcctGroup AccountingGroup JobBatchName CompletionDate
     LastSuspensionTime ExitBySignal ExitSignal VacateReason HoldReason LastHoldReason RemoveReason
+    RemotePool LastRemotePool
     RemoteHost LastRemoteHost CpusProvisioned OriginalCpus MaxHosts AllRemoteHosts GPUsProvisioned
     ImageSize ImageSize_RAW WantDocker TransferringInput TransferringOutput
-    RoutedToJobId RoutedFromJobId GridResource DAGManNodesLog DAGNodeName Cmd
+    RoutedToJobId RoutedFromJobId Managed GridResource DAGManNodesLog DAGNodeName Cmd
 """.split()  # noqa: SIM905
 # Every attribute costs the schedd time, 100,000 times over. These say nothing about a vanilla job in its first run.
 _NOT_FOR_FIRST_RUNS = """
-    ProcId JobStatus JobUniverse LastJobStatus EnteredCurrentStatus JobStartDate JobLastStartDate CompletionDate
+    JobStatus JobUniverse LastJobStatus EnteredCurrentStatus JobStartDate JobLastStartDate CompletionDate
     EpochWriteDate LastVacateTime VacateReason VacateReasonCode VacateReasonSubCode HoldReason HoldReasonCode
     LastHoldReason RemoveReason ExitCode ExitBySignal ExitSignal RemoteWallClockTime LastRemoteWallClockTime
     CumulativeRemoteUserCpu CumulativeRemoteSysCpu CpusUsage LastSuspensionTime UncommittedSuspensionTime
@@ -66,59 +73,88 @@ _NOT_FOR_FIRST_RUNS = """
     GridResource ImageSize ImageSize_RAW DAGParentNodeNames HoldReasonSubCode LastHoldReasonCode LastHoldReasonSubCode
     TransferOutQueued TransferOutStarted TransferOutFinished TransferInputStats TransferOutputStats BytesRecvd BytesSent
     JobCurrentStartTransferInputDate JobCurrentFinishTransferInputDate JobCurrentStartTransferOutputDate
-    JobCurrentFinishTransferOutputDate
+    JobCurrentFinishTransferOutputDate LastRemotePool TotalSubmitProcs
 """.split()  # noqa: SIM905
 
 _FIELDS = Observation.__struct_fields__
 _KEYS = [_COPIED.get(field, "").lower() or f".{field}" for field in _FIELDS]
 """Where each field is found among an ad's values. No attribute has a dot, so worked-out ones go under `.field`."""
+_FIELDS_BY_KEY = dict(zip(_KEYS, _FIELDS, strict=True))
+_SLOT_SIZES = ("CpusProvisioned", "MachineAttrCpus0", "OriginalCpus", "GPUsProvisioned", "MemoryProvisioned")
+_SIZES = [
+    (name, name.lower(), _MOST_MEMORY_MIB if "Memory" in name else MOST_CORES_OF_A_MACHINE, name in _SLOT_SIZES)
+    for name in (*_SLOT_SIZES, "RequestCpus", "RequestGPUs")
+]
+"""Each with its key, its highest value, and whether it describes a slot."""
+_SHARED_FIELDS = ("owner", "group", "batch", "executable", "job_type", "tags", "fields", "machines", "cores", "gpus")
+_SHARED_SOURCES = [
+    *("Owner", "AcctGroup", "AccountingGroup", "JobBatchName", "Cmd", "JobUniverse", "MaxHosts", "AllRemoteHosts"),
+    *(name for name, *_ in _SIZES),
+]
+_ABSENT = b""
+_MOST_LIKENESSES, _MAX_LIKENESS_BYTES = 2000, 4096
+_encode = msgspec.msgpack.Encoder().encode
 _FIELD_TYPES = [field.type for field in msgspec.structs.fields(Observation)]
 _REQUIRED_FIELDS = len(_FIELDS) - len(Observation.__struct_defaults__)
-_GLOBAL_ID = re.compile(r"(.{1,255})#(\d{1,10})\.(\d{1,10})(?:#(\d{1,10}))?")
 
 
-class UnreadableAdError(ValueError):
-    pass
+class _SiteExpression:
+    """To evaluate takes long, and most ads lack the attributes of the default expressions, or have a plain text."""
+
+    def __init__(self, name: str, source: str) -> None:
+        self.tree, self._plain_name = _parse(name, source), source.strip().lower()
+        self._names = _in_lower_case(_references([self.tree]))
+        self._value_without_them = evaluate(classad2.ClassAd(), self.tree)
+
+    def value(self, ad: classad2.ClassAd, values: Values) -> SiteValue | None:
+        if self._names and values.keys().isdisjoint(self._names):
+            return self._value_without_them
+        return plain if type(plain := values.get(self._plain_name)) is str else evaluate(ad, self.tree)
 
 
 class AdReader:
-    def __init__(self, options: AdOptions) -> None:
-        self.options = options
+    def __init__(self, options: AdOptions, schedd: str | None = None) -> None:
+        """`schedd` is the one that answers. A file does not say which wrote it."""
+        self.options, self._identities = options, Identities(schedd, options.listed_schedds)
         self.known_schedds = set(options.known_schedds)
         self._cores = _parse("cores", options.cores_expression) if options.cores_expression else None
-        self._tags = {name: _parse(name, source) for name, source in options.tags.items()}
-        self._numbers = {name: _parse(name, source) for name, source in options.number_fields.items()}
-        self._texts = {name: _parse(name, source) for name, source in options.text_fields.items()}
+        self._tags = {name: _SiteExpression(name, source) for name, source in options.tags.items()}
+        self._numbers = {name: _SiteExpression(name, source) for name, source in options.number_fields.items()}
+        self._texts = {name: _SiteExpression(name, source) for name, source in options.text_fields.items()}
         machine_names = [
             [name and f"MachineAttr{name}{index}" for name in ("Cpus", *options.machine_attributes)]
             for index in range(_MACHINE_HISTORY_LENGTH)
         ]
         self._machine_keys = [[(name or "").lower() for name in names] for names in machine_names]
-        site_expressions = [*self._tags.values(), *self._numbers.values(), *self._texts.values()]
-        self.cores_attributes = _references([self._cores] if self._cores is not None else [])
-        self.expression_attributes = _in_lower_case([*_references(site_expressions), *self.cores_attributes])
+        site_expressions = [own.tree for own in (self._tags | self._numbers | self._texts).values()]
+        cores_attributes = _references([self._cores] if self._cores is not None else [])
+        self.expression_attributes = _in_lower_case([*_references(site_expressions), *cores_attributes])
         """What the site's own expressions need of an ad."""
         extras = [*self.expression_attributes, options.job_type_attribute]
         own = [*_COPIED.values(), *(f"{name}_RAW" for name in _ROUNDED), *_INTERPRETED, *TRANSFER_ATTRIBUTES]
-        self.attributes = _in_lower_case([*own, *(name for names in machine_names for name in names), *extras])
+        later = [OPT_OUT, *OWN_RETRIES, *(name for names in machine_names for name in names)]
+        self.attributes = _in_lower_case([*own, *later, *extras])
         own = [name for name in own if name not in _NOT_FOR_FIRST_RUNS]
         self.first_run_attributes = _in_lower_case([*own, *machine_names[0], *extras])
         self.wanted = frozenset(self.attributes)
+        self._shared_keys = _in_lower_case([*_SHARED_SOURCES, *chain.from_iterable(machine_names), *extras])
+        self._shared: dict[bytes, list[tuple[str, object]]] = {}
 
     def read(self, ad: classad2.ClassAd, source: Source) -> Observation | None:
         return self.interpret(ad, read_values(ad, self.wanted), source)
 
-    def interpret(self, ad: classad2.ClassAd, values: Values, source: Source) -> Observation | None:
-        """None for a transfer shadow, which has the GlobalJobId of a job and is no run of it."""
+    def interpret(
+        self, ad: classad2.ClassAd, values: Values, source: Source, written_time: int | None = None
+    ) -> Observation | None:
+        """Make an observation. A transfer shadow gives None: it has a job's GlobalJobId, and is no run of it.
+
+        `written_time` is the latest at which a history record can have been written.
+        """
         get = values.get
         if type(proc := get("procid")) is int and proc <= _FIRST_TRANSFER_SHADOW:
             return None
-        identity = _GLOBAL_ID.fullmatch(str(get("globaljobid")))
-        if identity is None:
-            raise UnreadableAdError("the ad has no valid GlobalJobId")
-        values[".source"], values[".schedd"], values[".global_id"] = source, identity[1], identity[0]
-        values[".cluster"], values[".proc"] = int(identity[2]), int(identity[3])
-        values[".submit_time"] = get("qdate") or int(identity[4] or 0) or None
+        values[".source"] = source
+        self._identities.read(values)
         values[".completion_time"] = get("completiondate") or None
         values[".suspend_time"] = get("lastsuspensiontime") or None
         values[".counted_elsewhere"] = self._is_counted_elsewhere(values)
@@ -129,17 +165,37 @@ class AdReader:
             if exact := get(raw_name):
                 values[name] = exact
         observation = _validated(list(map(get, _KEYS)))
-        if identity[4] is None:
-            # GLOBAL_JOB_ID_WITH_TIME is off. Without a time, a reused id would pass for the same job.
-            observation.global_id += f"#{observation.submit_time or 0}"
         if observation.status >= JobStatus.BLOCKED:
             observation.status, observation.shadow_start_time = JobStatus.IDLE, None
-        self._describe(observation, ad, values)
-        _date(observation, values)
-        self._size(observation, ad, values)
-        if observation.start_time:
-            read_transfers(observation, values)
+        if observation.schedd in self.options.schedds_without_sizes and not _SIZING_KEYS.isdisjoint(values):
+            observation = msgspec.structs.replace(observation, **dict.fromkeys(_SIZING_KEYS))
+        if get(_OPT_OUT_KEY) is False or not values.keys().isdisjoint(_RETRY_KEYS):
+            setattr(observation, AD_FACTS["sized_memory_bytes"].field, 0)
+        read_dates(observation, values, written_time)
+        self._read_shared(observation, ad, values)
+        _read_node(observation, values)
+        _read_image_size(observation, values)
+        read_transfers(observation, values)
         return observation
+
+    def _read_shared(self, observation: Observation, ad: classad2.ClassAd, values: Values) -> None:
+        """Work out the names and sizes. Most jobs of a cluster have the same, so that is done once for them all."""
+        sources = list(map(values.get, self._shared_keys, repeat(_ABSENT)))
+        likeness = _encode((observation.awaits_execution, not observation.start_time, sources))
+        if shared := self._shared.get(likeness):
+            for field, value in shared:
+                setattr(observation, field, value)
+            return
+        self._describe(observation, ad, values)
+        self._size(observation, ad, values)
+        if len(self._shared) >= _MOST_LIKENESSES:
+            self._shared.clear()
+        # Of an expression that gives no plain value, or lies in a list, the likeness does not tell the result.
+        is_plain = None not in sources and EXPRESSION_MARK.encode() not in likeness
+        if is_plain and not observation.doubt and len(likeness) <= _MAX_LIKENESS_BYTES:
+            self._shared[likeness] = [
+                (field, value) for field in _SHARED_FIELDS if (value := getattr(observation, field)) is not None
+            ]
 
     def cores(self, ad: classad2.ClassAd, values: Values, slot_cores: float | None = None) -> float | None:
         get = values.get
@@ -152,21 +208,29 @@ class AdReader:
         if cores and universe == Universe.PARALLEL:
             hosts = get("allremotehosts")
             return cores * (hosts.count(",") + 1 if isinstance(hosts, str) else amount(get("maxhosts")) or 1)
-        return cores or None
+        # A local job needs no slot, so HTCondor lets it ask for nothing.
+        return cores or (1 if universe == Universe.LOCAL else None)
 
     def is_forwarded(self, values: Values) -> bool:
-        """Whether this is a grid job that another of our schedds runs, and reports."""
+        """Tell whether this is a grid job that another of our schedds runs, and reports."""
         resource = values.get("gridresource")
         words = resource.split() if isinstance(resource, str) and values.get("jobuniverse") == Universe.GRID else ()
         return len(words) > 1 and words[0].lower() == "condor" and words[1] in self.known_schedds
 
     def _is_counted_elsewhere(self, values: Values) -> bool:
-        if self.options.counts_routed_copy:
-            # A job that has had a slot of its own has run here, whatever else it says.
-            if values.get("routedtojobid") and not values.get("machineattrcpus0"):
+        get = values.get
+        if not self.options.counts_routed_copy:
+            if get("routedfromjobid"):
                 return True
-        elif values.get("routedfromjobid"):
-            return True
+            if get("routedtojobid"):
+                values["numjobstarts"] = None  # The copy's starts may be counted in the copy alone.
+        elif get("routedtojobid"):
+            # A job that has had a slot of its own has run here, whatever else it says.
+            has_slot = get("machineattrcpus0") is not None or get("remotehost") or get("lastremotehost")
+            if not has_slot and values[".source"] is not Source.EPOCH and ".doubt" not in values:
+                return True
+            if not get("managed"):  # The router leaves this in a job that it has given back.
+                values.setdefault(".doubt", "it claims to be routed, and ran on a slot of its own")
         # One shadow, that of process 0, runs all the nodes of a parallel job.
         return self.is_forwarded(values) or (values.get("jobuniverse") == Universe.PARALLEL and values[".proc"] > 0)
 
@@ -176,29 +240,31 @@ class AdReader:
         observation.group = accounting_group(values)
         if observation.batch is None and (path := text(get("cmd"))):
             observation.executable = path.rpartition("/")[2] or None
-        if node := text(get("dagnodename")):
-            observation.dag_node = node
-            observation.dag = dag_name(get("dagmannodeslog"))
-            if len(observation.dag_parents or "") > _MAX_PARENTS_CHARACTERS:
-                observation.dag_parents = None
         if self.options.job_type_attribute:
             observation.job_type = text(get(self.options.job_type_attribute.lower()))
-        if self._tags:
-            tags = {name: evaluate(ad, tree) for name, tree in self._tags.items()}
-            observation.tags = {name: "none" if tag is None else text(str(tag)) or "none" for name, tag in tags.items()}
-        if self._numbers or self._texts:
-            fields: dict[str, SiteValue] = {}
-            for name, tree in self._numbers.items():
-                if not isinstance(number := evaluate(ad, tree), str | None) and abs(number) < 1e300:
-                    fields[name] = float(number)
-            for name, tree in self._texts.items():
-                if (value := evaluate(ad, tree)) is not None:
-                    fields[name] = str(value)[:MAX_TEXT_CHARACTERS]
-            observation.fields = fields
+        observation.tags, observation.fields = self.site_values(ad, values)
+
+    def site_values(
+        self, ad: classad2.ClassAd, values: Values
+    ) -> tuple[dict[str, str] | None, dict[str, SiteValue] | None]:
+        """Return the site's tags and fields."""
+        tags: dict[str, str] = {}
+        fields: dict[str, SiteValue] = {}
+        for name, own in self._tags.items():
+            tags[name] = "none" if (tag := own.value(ad, values)) is None else text(str(tag)) or "none"
+        for name, own in self._numbers.items():
+            if not isinstance(number := own.value(ad, values), str | None) and abs(number) < 1e300:
+                fields[name] = float(number)
+        for name, own in self._texts.items():
+            if (value := own.value(ad, values)) is not None:
+                fields[name] = str(value)[:MAX_TEXT_CHARACTERS]
+        return tags or None, fields or None
 
     def _size(self, observation: Observation, ad: classad2.ClassAd, values: Values) -> None:
         get = values.get
         machines = []
+        if observation.start_time and observation.universe != Universe.GRID:
+            _drop_impossible_sizes(observation, values)
         for keys in self._machine_keys:
             if not any(found := tuple(map(get, keys))):
                 break
@@ -209,80 +275,42 @@ class AdReader:
         slot_cores = (matched or provisioned) if observation.awaits_execution else (provisioned or matched)
         observation.cores = amount(self.cores(ad, values, slot_cores))
         observation.gpus = amount(get("gpusprovisioned")) or observation.requested_gpus or 0
-        observation.virtual_kib = image = amount(get("imagesize"))
-        # Docker gives ImageSize in MiB. Until the job has started, it is condor_submit's estimate in KiB.
-        is_in_docker = observation.is_docker and observation.start_time
-        if image and is_in_docker and image * KIB < (AD_FACTS["memory_bytes"].read(observation) or inf):
-            observation.virtual_kib = amount(image * 1024)
 
 
-def _date(observation: Observation, values: Values) -> None:
-    """Settle when the ad was true, where, and for what reason its run ended."""
-    get = values.get
-    is_stopped = observation.is_stopped
-    if is_stopped and observation.status_time:
-        _drop_impossible_dates(observation, observation.status_time + _DATE_SLACK_SECONDS)
-    if (
-        observation.completion_time
-        and observation.status == JobStatus.REMOVED
-        and observation.source is not Source.EPOCH
-    ):
-        # condor_rm is how a finished job that was left in the queue leaves it.
-        observation.status = JobStatus.COMPLETED
-    if get("exitbysignal") is True:
-        signal = get("exitsignal")
-        observation.exit_code, observation.exit_signal = None, signal if type(signal) is int and 0 < signal < 256 else 0
-    observation.hold_reason = reason_text(get("holdreason" if observation.hold_code is not None else "lastholdreason"))
-    if observation.status == JobStatus.HELD:
-        observation.hold_reason = reason_text(get("holdreason"))
-    elif observation.status == JobStatus.REMOVED:
-        observation.remove_reason = reason_text(get("removereason"))
-    if not is_stopped:
-        seen_time = amount(get("epochwritedate" if observation.source is Source.EPOCH else "servertime"))
-        if not seen_time or seen_time > LAST_TIME:
-            raise UnreadableAdError("the ad of a running job has no ServerTime or EpochWriteDate")
-        observation.seen_time = int(seen_time)
-        observation.host = host_name(get("remotehost"))
-        if observation.source is Source.EPOCH:
-            observation.reason = reason_text(get("vacatereason") or get("holdreason"))
-        return
-    if observation.source is Source.QUEUE and 1 <= (asked_time := amount(get("servertime")) or 0) <= LAST_TIME:
-        observation.asked_time = int(asked_time)
-    observation.seen_time = observation.status_time or observation.completion_time or observation.submit_time
-    observation.host = host_name(get("lastremotehost") or get("remotehost"))
-    if observation.status in (JobStatus.HELD, JobStatus.REMOVED) and observation.status_ended_the_run:
-        observation.reason = (
-            observation.hold_reason if observation.status == JobStatus.HELD else observation.remove_reason
-        )
-    else:
-        was_held = observation.last_status == JobStatus.HELD
-        observation.reason = reason_text(
-            get("vacatereason") or (was_held and (get("lastholdreason") or get("holdreason")))
-        )
-    wall_seconds = observation.last_wall_seconds or observation.total_wall_seconds
-    if (
-        observation.start_time is None
-        and wall_seconds
-        and (end := observation.completion_time or observation.seen_time)
-    ):
-        observation.start_time = max(1, end - round(wall_seconds))
-        observation.last_wall_seconds = wall_seconds
+def _read_node(observation: Observation, values: Values) -> None:
+    if node := text(values.get("dagnodename")):
+        observation.dag_node, observation.dag = node, dag_name(values.get("dagmannodeslog"))
+        if len(observation.dag_parents or "") > _MAX_PARENTS_CHARACTERS:
+            observation.dag_parents = None
 
 
-def _drop_impossible_dates(ad: Observation, latest_time: int) -> None:
-    """An owner can submit a job with any of these set."""
-    if not (ad.start_time or 0) <= (ad.completion_time or latest_time) <= latest_time:
-        ad.completion_time = None
-    if ad.status == JobStatus.REMOVED and (ad.completion_time or 0) < (ad.submit_time or 0):
-        ad.completion_time = None
-    if (ad.start_time or 0) > latest_time:
-        ad.start_time = ad.last_wall_seconds = ad.total_wall_seconds = None
-    elif (ad.start_time or 0) + (ad.last_wall_seconds or 0) > latest_time:
-        ad.last_wall_seconds = ad.total_wall_seconds = None
+def _read_image_size(observation: Observation, values: Values) -> None:
+    observation.virtual_kib = image = amount(values.get("imagesize"))
+    # Docker gives ImageSize in MiB. Until the job has started, it is condor_submit's estimate in KiB.
+    is_in_docker = observation.is_docker and observation.start_time
+    if image and is_in_docker and image * KIB < (AD_FACTS["memory_bytes"].read(observation) or inf):
+        observation.virtual_kib = amount(image * 1024)
+
+
+def _drop_impossible_sizes(observation: Observation, values: Values) -> None:
+    """Drop sizes that no machine has. The next best attribute then tells what the run was allocated."""
+    is_local = observation.universe == Universe.LOCAL
+    for name, key, most, is_of_a_slot in _SIZES:
+        if (value := values.get(key)) is not None and (size := amount(value)):
+            if size > most and (is_of_a_slot or is_local or not values.get("cpusprovisioned")):
+                doubt = f"it claims {name} = {size:.10g}, more than any machine has"
+            elif is_local and is_of_a_slot:
+                doubt = f"it claims {name} = {size:.10g}, but a local job has no slot"
+            else:
+                continue
+            del values[key]
+            observation.doubt = observation.doubt or doubt
+            if field := _FIELDS_BY_KEY.get(key):
+                setattr(observation, field, None)
 
 
 def _validated(row: list[Any]) -> Observation:
-    """An attribute of the wrong type or size counts as unknown, unless the ad makes no sense without it."""
+    """Take an attribute of the wrong type or size for unknown, unless the ad makes no sense without it."""
     try:
         return msgspec.convert(row, Observation, strict=True)
     except msgspec.ValidationError:
@@ -299,7 +327,7 @@ def _validated(row: list[Any]) -> Observation:
             row[index] = None
             invalid.add(_FIELDS[index])
     observation = Observation(*row)
-    # Half a CPU figure is no figure.
+    # User CPU time alone would pass for the whole.
     if "system_cpu_seconds" in invalid:
         observation.user_cpu_seconds = None
     if "total_system_cpu_seconds" in invalid:
@@ -307,7 +335,7 @@ def _validated(row: list[Any]) -> Observation:
     return observation
 
 
-def _in_lower_case(names: list[str | None]) -> list[str]:
+def _in_lower_case(names: Sequence[str | None]) -> list[str]:
     return list(dict.fromkeys(name.lower() for name in names if name))
 
 

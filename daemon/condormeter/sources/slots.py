@@ -23,8 +23,7 @@ _SLOT_KEYS = frozenset(name.lower() for name in SLOT_ATTRIBUTES)
 
 def read_slot(ad: classad2.ClassAd) -> Slot | None:
     get = read_values(ad, _SLOT_KEYS).get
-    # A backfill slot offers a second time the resources that the machine's primary slots already count.
-    if get("backfillslot") is True or not get("name"):
+    if not get("name"):
         return None
     return Slot(
         name=str(get("name")),
@@ -36,4 +35,5 @@ def read_slot(ad: classad2.ClassAd) -> Slot | None:
         memory_bytes=(amount(get("memory")) or 0) * MIB,
         gpus=amount(get("gpus")) or 0,
         is_offline=get("offline") is True,
+        is_backfill=get("backfillslot") is True,
     )

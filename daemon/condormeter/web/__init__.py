@@ -1,1 +1,1 @@
-"""The web pages and the JSON API. They show reports, and work out no figure."""
+"""The web pages and the JSON API. They show reports, and compute nothing."""

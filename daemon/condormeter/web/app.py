@@ -1,34 +1,43 @@
 """The routes, and the limits on what runs at once."""
 
-import io
+import asyncio
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from copy import deepcopy
 from functools import partial
 from importlib.resources import files
-from typing import Any
+from operator import itemgetter
+from pathlib import Path
+from typing import Annotated, Any
 
 import uvicorn
 from anyio import CapacityLimiter, to_thread
-from starlette.applications import Starlette
+from fastapi import FastAPI, Query
+from fastapi.exceptions import RequestValidationError
+from msgspec import structs
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
-from starlette.routing import Route
 
 from condormeter import __version__
+from condormeter.access import RefusalError, Viewer, identify
 from condormeter.errors import CondormeterError
-from condormeter.reports.render.charts import chart_library
-from condormeter.reports.render.html import asset, render, templates
-from condormeter.reports.render.output import choose_section, write_csv, write_json
+from condormeter.listening import listen
+from condormeter.reports.question import Question
+from condormeter.reports.render.html import templates
 from condormeter.settings.sections import Settings
 from condormeter.text import printable
-from condormeter.web.access import RefusalError, Viewer, identify
-from condormeter.web.catalog import MOST_ROWS, REPORTS, Job, Runs, openapi, parse
-from condormeter.web.pages import Page, Pages, url
-from condormeter.web.session import in_web_words_throughout, session, too_many_rows
+from condormeter.web.addresses import PERIOD, label, period_of, url
+from condormeter.web.api import API_FIELDS, Error, answer, query_model, row_model
+from condormeter.web.blocks import Page
+from condormeter.web.live_settings import LiveSettings
+from condormeter.web.pages import PAGES, Pages, with_age
+from condormeter.web.search import search
+from condormeter.web.session import QUESTIONS, Session, session
 
 _MOST_WAITING = 64
 _HEADERS = {
@@ -38,161 +47,208 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
-_MEDIA_TYPES = {
-    "js": "text/javascript",
-    "css": "text/css",
-    "svg": "image/svg+xml",
-    "csv": "text/csv",
-    "html": "text/html",
+_MEDIA_TYPES = {"js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
+_ERRORS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": Error, "description": "A bad parameter (400), another owner's jobs (403) or no such job (404)"},
+    503: {"model": Error, "description": "Past a limit"},
 }
-Answer = Callable[[Request, Viewer], Response]
+_OLD_SETTINGS = "The settings' file has an error, so the earlier settings still hold. `condormeter check` names it."
+_TITLES = {400: "That cannot be shown", 403: "Not for you to see", 404: "Not found"}
 
 
 class Site:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, live: LiveSettings) -> None:
+        self._live, settings = live, live.get()
         self._templates = templates((__package__, "templates"))
-        own = files(__package__).joinpath("static")
-        self._assets = {each.name: each.read_text(encoding="utf-8") for each in own.iterdir()}
-        self._assets |= {name: asset(name) for name in ("style.css", "charts.js")} | {"library.js": chart_library()}
+        self._assets = {path.name: path.read_text("utf-8") for path in files(__package__).joinpath("static").iterdir()}
+        self._assets["style.css"] = self._templates.get_template("style.css").render()
         # Python runs one thread at a time, so more would only slow each other, and the daemon.
         self._readers, self._replays = CapacityLimiter(2), CapacityLimiter(settings.web.replays)
-        self._waiting = self._replaying = 0
-        routes: dict[str, Answer] = {
-            "/api/v1/reports/{name}": self._report,
-            "/api/v1/jobs/{id}": self._report,
-            "/": self._page,
-            "/{page}": self._page,
-        }
-        self.app = Starlette(
-            routes=[
-                Route("/static/{name}", partial(self._guard, self._asset, is_quick=True)),
-                Route("/api/v1/openapi.json", partial(self._guard, lambda *_: JSONResponse(openapi()), is_quick=True)),
-                *(Route(path, partial(self._guard, answer)) for path, answer in routes.items()),
-            ],
-            exception_handlers={HTTPException: self._no_route},
-            middleware=[Middleware(GZipMiddleware, compresslevel=1)],
+        self._waiting = 0
+        self._replaying: dict[tuple[Viewer, str], asyncio.Future[Response]] = {}
+        self.app = app = FastAPI(
+            title="condormeter",
+            version=__version__,
+            openapi_url="/api/v1/openapi.json",
+            servers=[{"url": "../.."}],  # Relative, so that a proxy can serve it under any path.
+            docs_url=None,
+            redoc_url=None,
+            redirect_slashes=False,
         )
-        self.app.router.redirect_slashes = False
+        app.middleware("http")(self._guard)
+        app.add_middleware(GZipMiddleware, compresslevel=1)
+        for kind_of_error in (HTTPException, RequestValidationError):
+            app.add_exception_handler(kind_of_error, _as_refusal)
+        app.add_route("/static/{name}", self._asset)
+        app.add_route("/search", partial(self._in_turn, work=self._search))
+        for name, kind in QUESTIONS.items():
+            self._add_report(name, kind)
+        for name, kind in PAGES.items():
+            self._add_page(name, kind)
 
-    async def _guard(self, answer: Answer, request: Request, *, is_quick: bool = False) -> Response:
+    @property
+    def settings(self) -> Settings:
+        return self._live.get()
+
+    def _add_report(self, name: str, kind: type[Question]) -> None:
+        model = query_model(kind, "id", **API_FIELDS)
+
+        async def get(request: Request, query: Annotated[model, Query()]) -> Response:  # type: ignore[valid-type]
+            values = _given(request, query) | request.path_params
+            format = values.pop("format", "json")
+            return await self._in_turn(request, lambda _, own: answer(own, name, kind(**values), format), kind)
+
+        path = "/api/v1/jobs/{id}" if name == "job" else f"/api/v1/reports/{name}"
+        in_path = (
+            [{"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}] if name == "job" else []
+        )
+        self.app.get(
+            path,
+            operation_id=name,
+            summary=kind.__doc__,
+            response_model=list[row_model(kind)],  # type: ignore[misc]
+            responses=_ERRORS,
+            openapi_extra={"parameters": in_path},
+        )(get)
+        self.app.head(path, include_in_schema=False)(get)
+
+    def _add_page(self, name: str, kind: type[Question]) -> None:
+        model = query_model(kind, "top")
+
+        async def get(request: Request, query: Annotated[model, Query()]) -> Response:  # type: ignore[valid-type]
+            values = _given(request, query)
+            return await self._in_turn(request, lambda _, own: self._show(Pages(own, name, values).page(), own), kind)
+
+        self.app.api_route(f"/{name}", methods=["GET", "HEAD"], include_in_schema=False)(get)
+
+    async def _guard(self, request: Request, call_next: Callable[[Request], Awaitable[Response]]) -> Response:
         viewer = None
         try:
-            viewer = identify(request, self.settings.web)
-            response = answer(request, viewer) if is_quick else await self._in_turn(answer, request, viewer)
+            viewer = await to_thread.run_sync(identify, request, self.settings.web, self.settings.state_dir)
+            request.state.viewer = viewer
+            response = await call_next(request)
         except RefusalError as error:
             response = self._refusal(request, viewer, error)
         for name, value in _HEADERS.items():
             response.headers.setdefault(name, value)
         return response
 
-    async def _in_turn(self, answer: Answer, request: Request, viewer: Viewer) -> Response:
-        limiter = self._replays if request.url.path.endswith("/whatif") else self._readers
-        if limiter is self._replays and self._replaying >= limiter.total_tokens:
-            raise RefusalError(
-                503, f"Replays at once are limited to {self.settings.web.replays}. Try again in a moment."
-            )
+    async def _in_turn(
+        self, request: Request, work: Callable[[Request, Session], Response], kind: type[Question] = Question
+    ) -> Response:
+        def in_session() -> Response:
+            with session(self.settings, request.state.viewer) as own:
+                return work(request, own)
+
+        if kind.is_replay:
+            return await self._replayed((request.state.viewer, str(request.url)), in_session)
         if self._waiting >= _MOST_WAITING:
             raise RefusalError(503, f"{_MOST_WAITING} requests are waiting already. Try again in a moment.")
-        self._waiting, self._replaying = self._waiting + 1, self._replaying + (limiter is self._replays)
+        self._waiting += 1
         try:
-            return await to_thread.run_sync(answer, request, viewer, limiter=limiter)
+            return await to_thread.run_sync(in_session, limiter=self._readers)
         finally:
-            self._waiting, self._replaying = self._waiting - 1, self._replaying - (limiter is self._replays)
+            self._waiting -= 1
 
-    async def _no_route(self, request: Request, error: Any) -> Response:
-        def refuse(*_: object) -> Response:
-            raise RefusalError(
-                error.status_code, "Only GET and HEAD." if error.status_code == 405 else "There is no such page."
-            )
-
-        response = await self._guard(refuse, request, is_quick=True)
-        response.headers.update(error.headers or {})
-        return response
+    async def _replayed(self, key: tuple[Viewer, str], work: Callable[[], Response]) -> Response:
+        """A second click gets the answer to the first."""
+        if key not in self._replaying:
+            if len(self._replaying) >= (most := self._replays.total_tokens):
+                raise RefusalError(503, f"Replays at once are limited to {most}. Try again in a moment.")
+            self._replaying[key] = asyncio.ensure_future(to_thread.run_sync(work, limiter=self._replays))
+            self._replaying[key].add_done_callback(lambda _: self._replaying.pop(key))
+        return deepcopy(await asyncio.shield(self._replaying[key]))  # The middleware changes a response's headers.
 
     def _refusal(self, request: Request, viewer: Viewer | None, error: RefusalError) -> Response:
         text = printable(str(error))
         if viewer is None or request.url.path.count("/") > 1:
-            return JSONResponse({"error": text, "parameter": error.parameter}, error.status)
-        title = {400: "That cannot be shown", 403: "Not for you to see", 404: "Not found"}.get(error.status, "Not now")
-        # The form stays, so that a slip in it can be mended.
-        name, query = (
-            request.path_params.get("page", "") if error.status != 404 else "search",
-            dict(request.query_params),
-        )
-        return self._html(
-            Page(name, title, query, warnings=[text[0].upper() + text[1:] if error.parameter is None else text]),
-            viewer,
-            error.status,
-        )
+            response: Response = JSONResponse({"error": text, "parameter": error.parameter}, error.status)
+        else:  # The form stays, so that a slip in it can be mended.
+            name = "search" if error.status == 404 else request.url.path[1:]
+            if (field := error.parameter) and text.startswith(field):
+                text = label(field) + text.removeprefix(field)
+            query = {**request.query_params, "where": request.query_params.getlist("where")}
+            page = Page(name, _TITLES.get(error.status, "Not now"), query, warnings=[text[0].upper() + text[1:]])
+            response = self._html(structs.replace(page, faulty_field=field), viewer, error.status)
+        response.headers.update({"Allow": "GET, HEAD"} if error.status == 405 else {})
+        return response
 
-    def _html(self, page: Page, viewer: Viewer, status: int = 200) -> Response:
-        values = {
-            "page": page,
-            "viewer": viewer,
-            "url": url,
-            "banner": self.settings.web.banner,
-            "version": __version__,
-        }
-        return HTMLResponse(self._templates.get_template("layout.html").render(values), status)
+    def _search(self, request: Request, own: Session) -> Response:
+        return self._show(search(own, dict(request.query_params)), own)
 
-    def _asset(self, request: Request, viewer: Viewer) -> Response:
+    def _show(self, page: Page | str, own: Session) -> Response:
+        if isinstance(page, str):
+            return RedirectResponse(page, 302)
+        return self._html(with_age(own, page), own.viewer, 404 if page.is_missing else 200)
+
+    def _html(self, page: Page, viewer: Viewer, status: int) -> Response:
+        page.warnings += [_OLD_SETTINGS] if self._live.has_fault and viewer.is_admin else []
+        html = self._templates.get_template("layout.html").render(
+            page=page,
+            viewer=viewer,
+            scope=viewer.scope(self.settings.web),
+            period={} if page.faulty_field in PERIOD else period_of(page.query),
+            url=url,
+            label=label,
+            questions=QUESTIONS,
+            settings=self.settings,
+            version=__version__,
+        )
+        return HTMLResponse(html, status)
+
+    async def _asset(self, request: Request) -> Response:
         if (name := request.path_params["name"]) not in self._assets:
             raise RefusalError(404, "There is no such file.")
-        return Response(
-            self._assets[name], 200, {"Cache-Control": "max-age=86400"}, _MEDIA_TYPES[name.rpartition(".")[2]]
+        media_type = _MEDIA_TYPES[name.rpartition(".")[2]]
+        return Response(self._assets[name], 200, {"Cache-Control": "max-age=86400"}, media_type)
+
+
+def _given(request: Request, query: BaseModel) -> dict[str, Any]:
+    for key in request.query_params:
+        if request.query_params.getlist(key)[1:] and not isinstance(getattr(query, key, None), list):
+            raise RefusalError(400, f"{key}: it is given twice.", key)
+    return query.model_dump(exclude_defaults=True)
+
+
+async def _as_refusal(request: Request, error: Any) -> Response:
+    if isinstance(error, RequestValidationError):
+        (_, name, *_), kind, message = itemgetter("loc", "type", "msg")(error.errors()[0])
+        raise RefusalError(
+            400, f"{name}: {'there is no such parameter' if kind == 'extra_forbidden' else message}.", name
         )
-
-    def _page(self, request: Request, viewer: Viewer) -> Response:
-        with session(self.settings, viewer) as own:
-            page = Pages(own, request.path_params.get("page", ""), request.query_params.multi_items()).page()
-        return RedirectResponse(page, 302) if isinstance(page, str) else self._html(page, viewer)
-
-    def _report(self, request: Request, viewer: Viewer) -> Response:
-        name, pairs = request.path_params.get("name", "job"), request.query_params.multi_items()
-        if "id" not in request.path_params and name not in REPORTS:
-            raise RefusalError(404, f"There is no such report. Choose from {', '.join(REPORTS)}.")
-        pairs += [("id", request.path_params["id"])] if name == "job" else []
-        parameters, out = parse(Job if name == "job" else REPORTS[name], pairs), io.StringIO()
-        with session(self.settings, viewer) as own:
-            if parameters.top is None and isinstance(parameters, Runs):
-                own.refuse_too_many(parameters)
-            report, selection = own.report(
-                parameters,
-                parameters.top or MOST_ROWS + 1,
-                is_in_order_of_time=not (parameters.top or parameters.offset),
-            )
-            section = choose_section(report, parameters.section)
-            if len(list(section.rows)) > MOST_ROWS:
-                raise too_many_rows()
-            if parameters.format == "html":
-                out.write(render(in_web_words_throughout(report), selection))
-            else:
-                (write_json if parameters.format == "json" else write_csv)(section, out)
-        if parameters.format == "json":
-            return Response(out.getvalue(), media_type="application/json")
-        file_name = f"{'statement' if report.is_statement else name}.{parameters.format}"
-        return Response(
-            out.getvalue(),
-            200,
-            {"Content-Disposition": f'attachment; filename="{file_name}"'},
-            _MEDIA_TYPES[parameters.format],
+    if error.status_code == 405:
+        raise RefusalError(405, "Only GET and HEAD.")
+    if request.url.path.startswith("/api/v1/reports/"):
+        raise RefusalError(
+            404, f"There is no such report. Choose from {', '.join(sorted(QUESTIONS.keys() - {'job'}))}."
         )
+    raise RefusalError(404, "There is no such page.")
 
 
-def serve(settings: Settings, say: Callable[[str], None]) -> None:
-    web = settings.web
-    try:
-        family = socket.AF_INET6 if ":" in web.address else socket.AF_INET
-        listener = socket.create_server((web.address, web.port), family=family)
-    except OSError as error:
-        raise CondormeterError(f"cannot listen on {web.address}, port {web.port}: {error.strerror}") from None
+def serve(live: LiveSettings, say: Callable[[str], None]) -> None:
+    web = live.get().web
+    listener = listen(web.address, web.port, "web.port")
     # The daemon's polls matter more than a page.
     os.nice(10)
     # The client's address decides whom to trust, so no header may replace it.
     config = uvicorn.Config(
-        Site(settings).app, proxy_headers=False, server_header=False, log_level="warning", ws="none", lifespan="off"
+        Site(live).app, proxy_headers=False, server_header=False, log_level="warning", ws="none", lifespan="off"
     )
     say(f"Open {web.url or f'http://localhost:{web.port}/'}")
-    with listener:
-        uvicorn.Server(config).run([listener])
+    with listener, ExitStack() as stack:
+        others = [stack.enter_context(_unix_listener(web.socket))] if web.socket else []
+        uvicorn.Server(config).run([listener, *others])
+
+
+def _unix_listener(path: Path) -> socket.socket:
+    """Listen for the serving user and group alone, since whoever may connect may name any user."""
+    if path.is_socket():
+        path.unlink()  # An earlier server has left it. One that still ran would have kept the port.
+    listener, umask = socket.socket(socket.AF_UNIX), os.umask(0o117)
+    try:
+        listener.bind(str(path))
+    except OSError as error:
+        raise CondormeterError(f"web.socket: cannot listen on {path}: {error.strerror or error}") from None
+    finally:
+        os.umask(umask)
+    return listener

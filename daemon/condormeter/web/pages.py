@@ -1,339 +1,254 @@
 """What each page shows. A page is one report in full, or the first rows of several."""
 
 import time
-from collections.abc import Mapping
 from contextlib import suppress
-from datetime import datetime
-from functools import partial
-from itertools import islice
-from typing import Any
-from urllib.parse import quote, urlencode
 
-from msgspec import Struct
+from msgspec import structs
 
-from condormeter.errors import CondormeterError
-from condormeter.ledger.filters import Filter
+from condormeter.access import RefusalError
+from condormeter.errors import CondormeterError, NotFoundError
 from condormeter.ledger.jobs import jobs_with_id
-from condormeter.ledger.search import Found, find_names, last_month_of_batch
-from condormeter.ledger.spans import last_run_end_time
-from condormeter.ledger.sums.reading import stage_open_runs
-from condormeter.ledger.workload import count_runs
+from condormeter.ledger.names import Found, find_names, last_month_with_runs
+from condormeter.ledger.queries import last_run_end_time
+from condormeter.ledger.usage import count_ended
 from condormeter.model.units import SECONDS_PER_DAY
-from condormeter.reports.coverage import freshness_notes
-from condormeter.reports.job_name import JobName
-from condormeter.reports.ordering import Order
-from condormeter.reports.render.html import Table, View, table_of, view_of
-from condormeter.reports.render.output import choose_section
-from condormeter.reports.report import Report, Row, Section
+from condormeter.reports.coverage import freshness_notes, is_watched, last_poll_time
+from condormeter.reports.question import Asked, Question, with_conditions
+from condormeter.reports.questions.job import JobName
+from condormeter.reports.render.html import view_of
 from condormeter.reports.selection import Selection
-from condormeter.text import printable
-from condormeter.web.access import RefusalError
-from condormeter.web.catalog import REPORTS, Job, Now, Parameters, Running, parse
-from condormeter.web.session import Session, in_web_words, in_web_words_throughout
+from condormeter.text import Medium, duration, printable, spell
+from condormeter.web.addresses import PageQuery, download, link, narrowing, only, period_of, url
+from condormeter.web.blocks import Block, Page, asked_for, block_of
+from condormeter.web.search import DIMENSIONS, with_near_jobs, with_near_names
+from condormeter.web.session import QUESTIONS, Session
 
-PAGE_ROWS, _BRIEF_ROWS, _MOST_FOUND = 50, 10, 25
-_CARRIED = ("since", "until", "timezone", "schedd")
-"""Links keep these."""
-_MOST_RUNS_BY_DEFAULT = 30_000
-_KINDS = ["owner", "group", "batch", "host", "dag"]
-_DEFAULT_DAYS = {"shares": 7, "whatif": 7, "": 7}
-_WITHOUT_PERIOD = ("now", "running", "alerts", "job", "dag")
-_EMPTY = {
-    "running": "No job is running.",
-    "alerts": "",
-    "failures": "",
-    "efficiency": "No run in this period has a CPU or GPU figure.",
-}
-Query = dict[str, Any]
+PAGES = {name: kind for name, kind in QUESTIONS.items() if name != "now"}
+PAGES |= dict.fromkeys(("", *DIMENSIONS), QUESTIONS["running"])
+_POOL_DAYS = 7
 
 
-class Block(Struct):
-    heading: str
-    view: View
-    empty_text: str
-
-
-class Page(Struct):
-    name: str
-    title: str
-    query: Query
-    blocks: list[Block] = []
-    links: list[tuple[str, str]] = []
-    meters: list[Row] = []
-    queue: Row = {}
-    warnings: list[str] = []
-    notes: list[str] = []
-    found: list[tuple[Found, str]] | None = None
-
-
-def url(page: str, query: Mapping[str, Any], **changes: Any) -> str:
-    """Relative, so that a proxy can serve the pages under any path."""
-    values = {key: value for key, value in {**query, **changes}.items() if value not in (None, "", False)}
-    return f"./{page}{'?' * bool(values)}{urlencode(values, doseq=True)}"
+def with_age(session: Session, page: Page) -> Page:
+    """Tell how old the data are, and warn if no daemon renews them."""
+    ledger, local = session.ledger, Selection(zone=session.settings.timezone).local
+    if (poll_time := last_poll_time(ledger)) is None:
+        last_time = last_run_end_time(ledger, int(time.time()))
+        page.age = f"No daemon has polled: the data are from files{f', up to {local(last_time)}' if last_time else ''}."
+        return page
+    page.age = (
+        f"Data as of {local(poll_time)} ({session.settings.timezone}), {duration(max(0, time.time() - poll_time))} ago."
+    )
+    if not is_watched(ledger):
+        for lines in (page.warnings, *(block.view.warnings for block in page.blocks)):
+            lines[:] = [line for line in lines if "the last poll was" not in line]
+        page.warnings.insert(0, "Out of date: no daemon is polling, so nothing new is recorded or checked.")
+    return page
 
 
 class Pages:
-    def __init__(self, session: Session, name: str, pairs: list[tuple[str, str]]) -> None:
-        self.session, self.name, self.pairs = session, name, pairs
-        self.query: Query = {}
-        self.period: Query = {}
+    def __init__(self, session: Session, name: str, query: PageQuery) -> None:
+        self.session, self.name, self.query = session, name, query
 
     def page(self) -> Page | str:
-        """Or the address to go to instead."""
-        subjects = {
-            "": self._pool,
-            "owner": self._account,
-            "group": self._account,
-            "batch": self._batch,
-            "host": self._host,
-        }
-        if self.name == "search":
-            return self._search()
-        if self.name not in (*subjects, *REPORTS, "job") or self.name == "now":
-            raise RefusalError(404, "There is no such page.")
-        kind = Job if self.name == "job" else REPORTS.get(self.name, Running)
-        self.query = parse(kind, self.pairs).model_dump(exclude_defaults=True)
-        if for_api := self.query.keys() & {"top", "format"}:
-            raise RefusalError(400, f"{min(for_api)}: only the API takes it.", min(for_api))
+        """Return the page, or the address to go to instead."""
         if self.name == "dag" and "name" not in self.query:
-            return url("search", {"kind": "dag"})
-        if self.name in subjects and self.name not in ("", *self.query):
+            return url("search", period_of(self.query), kind="dag")
+        if self.name in DIMENSIONS and not self._subject_name:
             raise RefusalError(400, f"{self.name}: give its name.", self.name)
-        if self.name not in _WITHOUT_PERIOD and not self.query.keys() & {"since", "until"}:
-            self.query |= self._default_period()
-        self.period = {key: self.query[key] for key in _CARRIED if key in self.query}
-        return subjects.get(self.name, self._report)()
+        if not self.name:
+            return self._pool()
+        if (self.name in DIMENSIONS or PAGES[self.name].has_period) and not self.query.keys() & {"since", "until"}:
+            return url(self.name, self.query | self._default_period())  # Then a link that is sent on keeps its rows.
+        if self.name == "shares" and self.session.scope and not self.query.keys() & {"by", "owner"}:
+            self.query["by"] = ["group"]  # These are the pool's totals, which a part of the jobs would misstate.
+        if self.name in DIMENSIONS:
+            return self._subject()
+        return self._job() if self.name == "job" else self._report()
 
-    def _default_period(self) -> Query:
-        """Files may be from long ago, so the days are counted back from the last record."""
-        ledger, now = self.session.ledger, int(time.time())
+    @property
+    def _subject_name(self) -> str | None:
+        conditions = dict(condition.partition("=")[::2] for condition in self.query.get("where", ()))
+        return self.query.get(self.name) or conditions.get(self.name)
 
-        def spell(moment: int, form: str = "%Y-%m-%d") -> str:
-            return datetime.fromtimestamp(moment, self.session.settings.timezone).strftime(form)
+    def _selection(self) -> Selection:
+        question = (PAGES["jobs"] if self.name in DIMENSIONS else PAGES[self.name])(**self.query)
+        asked = Asked(self.session.ledger, self.session.settings, self.session.selection(question))
+        return with_conditions(asked, question.where).selection
 
-        last_time = last_run_end_time(ledger, now) or now
-        since_time = last_time - _DEFAULT_DAYS.get(self.name, 30) * SECONDS_PER_DAY
-        if self.name == "shares" and count_runs(ledger, Filter(since_time=since_time)) > _MOST_RUNS_BY_DEFAULT:
-            # This report reads each run.
-            return {"since": spell(last_time - SECONDS_PER_DAY, "%Y-%m-%d %H:00")}
-        if self.name == "batch":
-            month = last_month_of_batch(
-                ledger, self.query["batch"], self.session.viewer.only_owner or self.query.get("owner")
-            )
-            if month is not None and month < since_time:
-                return {"since": spell(month - 31 * SECONDS_PER_DAY), "until": spell(month + 32 * SECONDS_PER_DAY)}
-        return {"since": spell(since_time)}
+    def _day(self, moment: float) -> str:
+        return Selection(zone=self.session.settings.timezone).local(moment, "%Y-%m-%d")
+
+    def _default_period(self) -> PageQuery:
+        """Count the default days back from the last record, since files may be from long ago."""
+        now = int(time.time())
+        last_time = last_run_end_time(self.session.ledger, now) or now
+        since_time = last_time - (PAGES[self.name].default_days if self.name else _POOL_DAYS) * SECONDS_PER_DAY
+        since = self._day(since_time)[: 7 if self.name in ("months", "savings") else 10]
+        is_live = (last_poll_time(self.session.ledger) or 0) > last_time or now - last_time < 31 * SECONDS_PER_DAY
+        usual = {"since": since, "until": self._day((now if is_live else last_time) + SECONDS_PER_DAY)}
+        return self._other_period(structs.replace(self._selection(), since_time=since_time)) or usual
+
+    def _other_period(self, selection: Selection) -> PageQuery:
+        """Return the time of the chosen jobs' last runs, if none ended in the selection's period."""
+        ledger = self.session.ledger
+        if not selection.is_narrowed or count_ended(ledger, selection, "runs"):
+            return {}
+        month_time = last_month_with_runs(ledger, selection)
+        if month_time is None:
+            return {}
+        return {
+            "since": self._day(month_time - 31 * SECONDS_PER_DAY),
+            "until": self._day(month_time + 32 * SECONDS_PER_DAY),
+        }
+
+    def _with_other_period(self, page: Page) -> Page:
+        if other := self._other_period(self._selection()):
+            page.warnings.append("None of these jobs' runs ended in this period, but there are some in another.")
+            page.links.insert(0, (f"Show {other['since']} to {other['until']}", url(self.name, self.query | other)))
+        return page
+
+    def _whose(self, question: Question) -> str:
+        selection = self.session.selection(question)
+        if selection.scope:
+            return " (only the jobs that you may see)"
+        return " (your jobs only)" if selection.reader and selection.owner != question.owner else ""
+
+    def _report(self) -> Page:
+        block, kind = block_of(self.session, self.name, self.query), QUESTIONS[self.name]
+        report = block.report
+        page = Page(self.name, printable(report.marked_title), self.query, [block])
+        if not report.is_statement and (self.name != "dag" or self.session.visible.scope):
+            page.title += self._whose(kind(**self.query))
+        if self.name == "usage":
+            label = "Download this statement" if report.is_statement else "Download as one page"
+            page.links = [(label, download(self.name, self.query, format="html"))]
+            page.links += [("Months side by side", url("months", narrowing(self.query), since=None, until=None))]
+        elif self.name == "months":
+            page.links = [("The last six months", url("months", self.query, since=None, until=None))]
+        elif self.name == "sizes" and self.session.viewer.is_admin:
+            page.links = [("Try the policy on this period", url("policy", narrowing(self.query)))]
+        elif self.name == "dag" and len(rows := list(report.section("workflows").rows)) == 1:
+            names = {"name": rows[0]["dag"], "owner": rows[0]["owner"], "apart": True}
+            page.links = [("Every run of this DAG", url("dag", period_of(self.query) | names))]
+        return self._with_other_period(page) if kind.has_period and not block.view.tables else page
+
+    def _job(self) -> Page:
+        if "schedd" not in self.query and (found := self._same_ids())[1:]:
+            return Page("job", "Several schedds have this id", self.query, found=found)
+        try:
+            block = block_of(self.session, "job", self.query)
+        except NotFoundError as error:
+            text = spell(error.words, Medium.PAGE).rstrip(".")
+            page = Page("search", "No such job", self.query, lead=[f"{text[0].upper()}{text[1:]}."], is_missing=True)
+            page.lead += ["Other people's jobs are not shown."] if self.session.scope else []
+            return with_near_jobs(self.session, page, self.query["id"])
+        job, *others = block.report.section("job").rows
+        keys = [key for key in ("owner", "group", "project", "batch", "dag", "host") if job.get(key)]
+        links = [
+            (f"{key.replace('dag', 'DAG')} {printable(job[key])}", link("job", self.query, key, job) or "")
+            for key in keys
+            if not (others and key == "host")
+        ]
+        return Page("job", printable(block.report.title), self.query, [block], links)
 
     def _same_ids(self) -> list[tuple[Found, str]]:
-        """The job's id on each schedd that has it."""
-        selection, text = Job(**self.query).selection(self.session.settings, self.session.viewer), self.query["id"]
+        """Return the job's id on each schedd that has it."""
+        selection, text = self.session.selection(QUESTIONS["job"](**asked_for("job", self.query))), self.query["id"]
         with suppress(CondormeterError):
             name = JobName.parse(text)
-            known = jobs_with_id(self.session.ledger, name.cluster, name.proc, self.session.settings.policy)
+            known = jobs_with_id(self.session.ledger, name.cluster, name.proc, self.session.settings.reconciling)
             schedds = {
-                each.job.schedd for each in known if selection.admits(each.job) and name.fits(each.job, each.global_id)
+                own.job.schedd for own in known if selection.admits(own.job) and name.fits(own.job, own.global_id)
             }
             return [
-                (Found("job", f"{text} on {each}"), url("job", self.query, schedd=each))
-                for each in sorted(filter(None, schedds))
+                (Found("job", text, schedd=schedd), url("job", self.query, schedd=schedd))
+                for schedd in sorted(filter(None, schedds))
             ]
         return []
 
-    def _report(self) -> Page:
-        if self.name == "job" and "schedd" not in self.query and (found := self._same_ids())[1:]:
-            return Page("job", "Several schedds have this id", self.query, found=found)
-        report, block = self._block(self.name, self.query, "", PAGE_ROWS)
-        page = Page(self.name, printable(report.title), self.query, [block])
-        if self.name not in ("job", "dag") and not report.is_statement:
-            page.title += self._whose(REPORTS[self.name](**self.query))
-        if self.name == "job" and (job := next(iter(choose_section(report, "job").rows), None)):
-            keys = ["owner", "group", "batch", "dag"] + ["host"] * report.title.startswith("Job")
-            names = [(key, job[key]) for key in keys if job[key]]
-            page.links = [
-                (f"{key.replace('dag', 'DAG')} {printable(name)}", self._link({}, key, job) or "")
-                for key, name in names
-            ]
-        elif self.name == "usage":
-            label = "Download this statement" if report.is_statement else "Download as one page"
-            page.links = [(label, self._download(self.name, self.query, format="html"))]
-        return page
-
-    def _whose(self, parameters: Parameters) -> str:
-        return "" if self.session.viewer.is_admin or parameters.is_pool_total else " (your jobs only)"
-
     def _pool(self) -> Page:
-        report, _ = self.session.report(parse(Now, []), PAGE_ROWS)
-        view, (queue,) = view_of(report, Selection(), []), report.sections[1].rows
-        own = not self.session.viewer.is_admin
-        blocks = [
-            self._block("alerts", {}, "Your alerts" if own else "Alerts")[1],
-            self._block(
-                "efficiency",
-                self.period | {"by": "batch" if own else "owner"},
-                "Your batches" if own else "The worst waste",
-            )[1],
-        ]
-        blocks[0].view.warnings = []
+        session, chosen = self.session, only(self.query, "where", "timezone")
+        report, _ = session.report(QUESTIONS["now"](**chosen))
+        view, (queue,) = view_of(report, Selection(), [], Medium.PAGE), report.sections[1].rows
+        period, is_own = period_of(self.query) or self._default_period(), bool(session.visible.owner)
+        heading = f"{'Your batches' if is_own else 'The worst waste'} since {period.get('since', 'the first record')}"
+        alerts = block_of(session, "alerts", chosen, "Your alerts" if session.scope else "Alerts")
+        waste = block_of(session, "efficiency", period | chosen | {"by": "batch" if is_own else "owner"}, heading)
+        page, alerts.view.warnings = Page("", report.title, self.query, [alerts, waste], warnings=view.warnings), []
         if not (queue["poll_time"] or queue["running_jobs"]):  # Meters at zero would claim an idle pool.
-            return Page("", report.title, self.query, blocks[1:], warnings=freshness_notes(self.session.ledger))
-        return Page(
-            "", report.title, self.query, blocks, [], list(report.sections[0].rows), queue, view.warnings, view.notes
+            notes = [spell(note, Medium.PAGE) for note in freshness_notes(session.ledger)]
+            return structs.replace(page, blocks=[waste], warnings=notes)
+        page.lead = [*view.sentences, *alerts.view.sentences]
+        page.blocks, alerts.view.sentences = page.blocks[0 if alerts.view.tables else 1 :], []
+        return structs.replace(page, meters=list(report.sections[0].rows), queue=queue, notes=view.notes[-1:])
+
+    def _subject(self) -> Page:
+        """An owner, a group, a project, a site, a batch or a host."""
+        name, chosen = self._subject_name or "", narrowing(self.query)
+        page = Page(self.name, f"{self.name.capitalize()} {printable(name)}", self.query)
+        selection = self._selection()
+        page.title += self._whose(QUESTIONS["jobs"](**chosen))
+        if selection.until_time > time.time():  # Otherwise its usage would be a statement that is not complete yet.
+            chosen.pop("until", None)
+
+        def block(report: str, heading: str, *, has_charts: bool = False, **changes: object) -> Block:
+            return block_of(self.session, report, chosen | changes, heading, has_charts=has_charts)
+
+        if not self._is_known(selection, name):
+            page.lead = [f"No job{' that you may see' if selection.reader else ''} has this {self.name}."]
+            return with_near_names(self.session, page, [self.name], name)
+        is_host, is_batch = self.name == "host", self.name == "batch"
+        usage = block(
+            "usage", "Use", has_charts=True, by=[{"owner": "group", "host": "schedd"}.get(self.name, "owner")]
         )
-
-    def _account(self) -> Page:
-        names: Query = {key: self.query[key] for key in ("owner", "group", "subgroups", "schedd") if key in self.query}
-        within = names | self.period
-        blocks = [
-            self._block("alerts", names, "Alerts")[1],
-            self._block("efficiency", within | {"by": "batch"}, "Batches, the most wasteful first")[1],
-            self._block(
-                "usage", within | {"by": ["group" if self.name == "owner" else "owner"]}, "Use", has_charts=True
-            )[1],
-            self._block("running", names | {"sort": "wall_seconds"}, "Running jobs")[1],
-            self._block("jobs", within, "Recent jobs")[1],
-        ]
-        return self._subject(blocks, [("Failures", url("failures", within)), ("Usage and cost", url("usage", within))])
-
-    def _batch(self) -> Page:
-        names: Query = {key: self.query[key] for key in ("owner", "batch", "schedd") if key in self.query}
-        blocks = [
-            self._block("alerts", names, "Alerts")[1],
-            self._block("efficiency", names | self.period | {"by": "batch"}, "What it holds and uses")[1],
-            self._block("failures", names | self.period, "Failures")[1],
-            self._block("running", names, "Running jobs")[1],
-            self._block("jobs", names | self.period, "Recent jobs")[1],
-        ]
-        owner = names.get("owner")
-        return self._subject(
-            blocks, [(f"owner {printable(owner)}", url("owner", self.period, owner=owner))] if owner else []
-        )
-
-    def _host(self) -> Page:
-        names = {"host": self.query["host"]}
-        report, verdict = self._block("hosts", names | self.period, "Beside other hosts")
-        blocks = [self._block("alerts", names, "Alerts")[1], verdict, self._block("running", names, "Running jobs")[1]]
-        if report.sections[0].rows:  # To look for the runs of an unknown host would read all runs.
-            blocks += [
-                self._block(name, names | self.period, heading)[1]
-                for name, heading in (("failures", "Failures"), ("runs", "Recent runs"))
+        running = block("running", "Running jobs", has_charts=True, sort="wall_seconds")
+        if is_host:
+            verdict = block("hosts", "Beside other hosts")
+            first = [
+                spell(row["text"] or f"Its verdict: {row['verdict'] or 'too few runs to tell'}.", Medium.PAGE)
+                for row in verdict.report.sections[0].rows
             ]
-        return self._subject(blocks, [])
-
-    def _subject(self, blocks: list[Block], links: list[tuple[str, str]]) -> Page:
-        warnings = list(dict.fromkeys(line for block in blocks for line in block.view.warnings))
-        for block in blocks:
-            block.view.warnings = []
-        # Alerts come first, and are worth a block only if there are any.
-        blocks = blocks if blocks[0].view.tables else blocks[1:]
-        return Page(
-            self.name,
-            f"{self.name.capitalize()} {printable(self.query[self.name])}",
-            self.query,
-            blocks,
-            links,
-            warnings=warnings,
+            middle, last = [verdict, running, block("failures", "Failures")], block("runs", "Recent runs")
+        else:
+            waste = block("efficiency", "What it uses" if is_batch else "Batches, the most wasteful first", by="batch")
+            waiting, last = block("waiting", "Waiting and held jobs"), block("jobs", "Recent jobs")
+            first = [spell(waste.report.lead(), Medium.PAGE), *waiting.view.sentences]
+            middle = [
+                *([waiting] if waiting.view.tables else []),
+                waste,
+                block("failures", "Failures") if is_batch else usage,
+                running,
+            ]
+            waiting.view.sentences = []
+        alerts = block("alerts", "Alerts")
+        page.blocks = [*([alerts] if alerts.view.tables else []), *middle, last]
+        page.lead = list(
+            filter(None, [*first, *running.view.sentences, *(spell(own) for own in usage.report.summary[:1])])
         )
-
-    def _search(self) -> Page | str:
-        query = dict(self.pairs)
-        if unknown := query.keys() - {"q", "kind"}:
-            raise RefusalError(400, f"{min(unknown)}: there is no such parameter.", min(unknown))
-        if query.get("kind", "dag") not in _KINDS:
-            raise RefusalError(400, f"kind: choose from {', '.join(_KINDS)}.", "kind")
-        text, ledger = query.get("q", "").strip()[:200], self.session.ledger
-        kinds = [query["kind"]] if "kind" in query else _KINDS * bool(text)
-        stage_open_runs(ledger, self.session.settings.policy)
-        limit = _MOST_FOUND if kinds[1:] else 4 * _MOST_FOUND
-        found = [
-            (
-                each,
-                self._link({}, each.kind, {"owner": each.owner, "dagman_id": each.dagman_id, each.kind: each.name})
-                or "",
-            )
-            for each in find_names(ledger, text, self.session.viewer.only_owner, kinds, limit)
-        ]
-        with suppress(CondormeterError):
-            name = JobName.parse(text)
-            if not found:
-                return url("job", {"id": text})
-            found.insert(0, (Found("cluster" if name.proc is None else "job", text), url("job", {"id": text})))
-        exact = [address for each, address in found if each.name.lower() == text.lower()]
-        if len(exact) == 1 and found[0][0].kind in _KINDS:
-            return exact[0]
-        return Page(
-            "dag" if kinds == ["dag"] else "search",
-            "DAGs" if kinds == ["dag"] else f"Search for “{printable(text)}”",
-            query,
-            found=found,
+        page.charts = structs.replace(usage.view, charts=usage.view.charts[:1])
+        usage.view = structs.replace(usage.view, charts=[], particulars={})
+        running.view.charts, running.view.sentences = [], []
+        page.warnings = list(
+            dict.fromkeys(line for own in page.blocks for line in own.view.warnings if "still going" not in line)
         )
+        for own in page.blocks:
+            own.view.warnings = []
+        page.links = self._related(narrowing(self.query))
+        return self._with_other_period(page)
 
-    def _block(
-        self, name: str, query: Query, heading: str, size: int = _BRIEF_ROWS, *, has_charts: bool = False
-    ) -> tuple[Report, Block]:
-        parameters, is_whole = (Job if name == "job" else REPORTS[name])(**query), size == PAGE_ROWS
-        report, selection = self.session.report(parameters, size + 1)
-        chosen = choose_section(report, parameters.section)
-        tables = [
-            self._table(name, query, section, selection, size, parameters if section is chosen else None)
-            for section in (report.tables if is_whole else [each for each in report.tables if each is chosen])
-        ]
-        view = view_of(
-            in_web_words_throughout(report),
-            selection,
-            [each for each in tables if each.rows],
-            has_charts=has_charts or (is_whole and not parameters.offset),
-        )
-        view.notes = view.notes if is_whole else []
-        if name in _WITHOUT_PERIOD and not is_whole:  # Another block has said it, for the page's period.
-            view.warnings = [line for line in view.warnings if not line.startswith("Left out")]
-        empty = (
-            ""
-            if view.tables or view.sentences
-            else _EMPTY.get(name, "There is nothing in this period. Try a longer one.")
-        )
-        view.notes = [line for line in view.notes if line != empty]
-        if empty and parameters.offset:
-            empty = "There are not so many rows."
-        return report, Block(heading + self._whose(parameters) * (self.name in ("host", "group")), view, empty)
+    def _is_known(self, selection: Selection, name: str) -> bool:
+        visible = self.session.visible if self.name != "host" else Selection()
+        if self.name != "host" and count_ended(self.session.ledger, selection, "runs"):
+            return True
+        names = (own.name.lower() for own in find_names(self.session.ledger, visible, DIMENSIONS[self.name], name))
+        return any(own == name.lower() or own.startswith(f"{name.lower()}.") for own in names)
 
-    def _table(
-        self, name: str, query: Query, section: Section, selection: Selection, size: int, chosen: Parameters | None
-    ) -> Table:
-        rows = list(islice(section.rows, size + 1))
-        shown = [
-            row | {key: in_web_words(row[key]) for key in ("advice", "text") if row.get(key)} for row in rows[:size]
-        ]
-        table = table_of(section, shown, selection, partial(self._link, query))
-        own = query | {"section": section.name, "sort": chosen.sort if chosen else None, "offset": None}
-        order, offset = Order.parse(own["sort"], None), chosen.offset if chosen else 0
-        for column in (each for each in table.columns if each.key in section.keys and (rows[1:] or offset)):
-            is_descending = not order.is_descending if column.key == order.key else not column.is_text
-            column.url = url(name, own, sort=f"{column.key}:{'desc' if is_descending else 'asc'}")
-            column.order = ("descending" if order.is_descending else "ascending") if column.key == order.key else None
-        if offset:
-            table.links.append(("Previous", url(name, own, offset=max(0, offset - size))))
-        if size != PAGE_ROWS:
-            table.links += [("See all", url(name, own))] * (len(rows) > size)
-        elif len(rows) > size:
-            table.links.append(("Next", url(name, own, offset=offset + size)))
-        table.note = f"Rows {offset + 1:,} to {offset + len(shown):,}." * (size == PAGE_ROWS and bool(table.links))
-        table.links.append(("CSV", self._download(name, own, format="csv")))
-        return table
-
-    def _download(self, name: str, query: Query, **changes: Any) -> str:
-        path = f"jobs/{quote(query['id'], safe='')}" if name == "job" else f"reports/{name}"
-        return url(f"api/v1/{path}", query, id=None, **changes)
-
-    def _link(self, query: Query, key: str, row: Row) -> str | None:
-        value, owner = row[key], row.get("owner") or query.get("owner")
-        if key in ("owner", "host"):
-            return url(key, self.period, **{key: value})
-        if key == "group":
-            return url(key, self.period, group=value, subgroups=self.name == "shares" or "group_depth" in query)
-        if key == "batch":
-            return url(key, self.period, owner=owner, batch=value)
-        if key in ("job_id", "example_job_id"):
-            return url("job", {"id": value, "schedd": row.get(key.replace("job_id", "schedd"))})
-        if key in ("dag", "dagman_id"):
-            return url("dag", {"name": row.get("dagman_id") or value, "owner": owner, "schedd": row.get("schedd")})
-        return None
+    def _related(self, chosen: PageQuery) -> list[tuple[str, str]]:
+        if self.name == "host":
+            return []
+        pages = [("Failures", "failures"), ("Sizes", "sizes"), ("Savings", "savings"), ("Usage and cost", "usage")]
+        links = [(text, url(name, chosen)) for text, name in pages]
+        if self.name == "batch" and (owner := chosen.get("owner")):
+            return [(f"owner {printable(owner)}", url("owner", period_of(chosen), owner=owner)), *links]
+        by = None if self.name == "group" else self.name
+        return [*links, ("Months and statements", url("months", chosen, since=None, until=None, by=by))]

@@ -15,7 +15,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: '{{ $values.B.Value }} jobs of {{ $labels.owner }} leave their cores idle'
+      summary: Jobs of {{ $labels.owner }} leave their cores idle; run condormeter alerts list
     data:
     - refId: A
       datasourceUid: condormeter
@@ -27,9 +27,8 @@ groups:
         rawQuery: true
         resultFormat: time_series
         intervalMs: 60000
-        query: SELECT sum("low_efficiency_jobs") AS "low_efficiency_jobs" FROM (SELECT last("low_efficiency_jobs") AS "low_efficiency_jobs"
-          FROM "condor_queue" WHERE $timeFilter GROUP BY "pool", "schedd", "owner", "group") WHERE $timeFilter GROUP BY "pool",
-          "owner"
+        query: SELECT max("firing") FROM "condor_alert" WHERE "rules" =~ /low_efficiency/ AND "silenced" = 0 AND $timeFilter
+          GROUP BY "pool", "owner"
     - refId: B
       datasourceUid: __expr__
       model:
@@ -59,7 +58,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: '{{ $values.B.Value }} jobs of {{ $labels.owner }} use no CPU'
+      summary: Jobs of {{ $labels.owner }} use no CPU; run condormeter alerts list
     data:
     - refId: A
       datasourceUid: condormeter
@@ -71,8 +70,51 @@ groups:
         rawQuery: true
         resultFormat: time_series
         intervalMs: 60000
-        query: SELECT sum("stalled_jobs") AS "stalled_jobs" FROM (SELECT last("stalled_jobs") AS "stalled_jobs" FROM "condor_queue"
-          WHERE $timeFilter GROUP BY "pool", "schedd", "owner", "group") WHERE $timeFilter GROUP BY "pool", "owner"
+        query: SELECT max("firing") FROM "condor_alert" WHERE "rules" =~ /stalled/ AND "silenced" = 0 AND $timeFilter GROUP
+          BY "pool", "owner"
+    - refId: B
+      datasourceUid: __expr__
+      model:
+        refId: B
+        type: reduce
+        expression: A
+        reducer: last
+        settings:
+          mode: dropNN
+    - refId: C
+      datasourceUid: __expr__
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+  - uid: condormeter-overuse
+    title: Overuse
+    condition: C
+    for: 5m
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: warning
+    annotations:
+      summary: Jobs of {{ $labels.owner }} use more cores than they have; run condormeter alerts list
+    data:
+    - refId: A
+      datasourceUid: condormeter
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        rawQuery: true
+        resultFormat: time_series
+        intervalMs: 60000
+        query: SELECT max("firing") FROM "condor_alert" WHERE "rules" =~ /overuse/ AND "silenced" = 0 AND $timeFilter GROUP
+          BY "pool", "owner"
     - refId: B
       datasourceUid: __expr__
       model:
@@ -102,7 +144,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: '{{ $values.B.Value }} jobs of {{ $labels.owner }} leave their GPUs idle'
+      summary: Jobs of {{ $labels.owner }} leave their GPUs idle; run condormeter alerts list
     data:
     - refId: A
       datasourceUid: condormeter
@@ -114,9 +156,8 @@ groups:
         rawQuery: true
         resultFormat: time_series
         intervalMs: 60000
-        query: SELECT sum("idle_gpus_jobs") AS "idle_gpus_jobs" FROM (SELECT last("idle_gpus_jobs") AS "idle_gpus_jobs" FROM
-          "condor_queue" WHERE $timeFilter GROUP BY "pool", "schedd", "owner", "group") WHERE $timeFilter GROUP BY "pool",
-          "owner"
+        query: SELECT max("firing") FROM "condor_alert" WHERE "rules" =~ /idle_gpus/ AND "silenced" = 0 AND $timeFilter GROUP
+          BY "pool", "owner"
     - refId: B
       datasourceUid: __expr__
       model:
@@ -146,7 +187,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: '{{ $values.B.Value }} jobs of {{ $labels.owner }} hold far more memory than they use'
+      summary: Jobs of {{ $labels.owner }} use little of their memory; run condormeter alerts list
     data:
     - refId: A
       datasourceUid: condormeter
@@ -158,9 +199,8 @@ groups:
         rawQuery: true
         resultFormat: time_series
         intervalMs: 60000
-        query: SELECT sum("excess_memory_jobs") AS "excess_memory_jobs" FROM (SELECT last("excess_memory_jobs") AS "excess_memory_jobs"
-          FROM "condor_queue" WHERE $timeFilter GROUP BY "pool", "schedd", "owner", "group") WHERE $timeFilter GROUP BY "pool",
-          "owner"
+        query: SELECT max("firing") FROM "condor_alert" WHERE "rules" =~ /excess_memory/ AND "silenced" = 0 AND $timeFilter
+          GROUP BY "pool", "owner"
     - refId: B
       datasourceUid: __expr__
       model:
@@ -310,6 +350,92 @@ groups:
             type: gt
             params:
             - 0
+  - uid: condormeter-overloaded-schedd
+    title: Overloaded schedd
+    condition: C
+    for: 0s
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: warning
+    annotations:
+      summary: A schedd is overloaded; run condormeter alerts list
+    data:
+    - refId: A
+      datasourceUid: condormeter
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        rawQuery: true
+        resultFormat: time_series
+        intervalMs: 60000
+        query: SELECT max("firing") FROM "condor_alert" WHERE "rules" =~ /overloaded_schedd/ AND "silenced" = 0 AND $timeFilter
+          GROUP BY "pool"
+    - refId: B
+      datasourceUid: __expr__
+      model:
+        refId: B
+        type: reduce
+        expression: A
+        reducer: last
+        settings:
+          mode: dropNN
+    - refId: C
+      datasourceUid: __expr__
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
+  - uid: condormeter-stopped-negotiator
+    title: Stopped negotiator
+    condition: C
+    for: 0s
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: warning
+    annotations:
+      summary: The negotiator has stopped; run condormeter alerts list
+    data:
+    - refId: A
+      datasourceUid: condormeter
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        rawQuery: true
+        resultFormat: time_series
+        intervalMs: 60000
+        query: SELECT max("firing") FROM "condor_alert" WHERE "rules" =~ /stopped_negotiator/ AND "silenced" = 0 AND $timeFilter
+          GROUP BY "pool"
+    - refId: B
+      datasourceUid: __expr__
+      model:
+        refId: B
+        type: reduce
+        expression: A
+        reducer: last
+        settings:
+          mode: dropNN
+    - refId: C
+      datasourceUid: __expr__
+      model:
+        refId: C
+        type: threshold
+        expression: B
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - 0
   - uid: condormeter-not-polled
     title: Schedd not polled
     condition: C
@@ -403,7 +529,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: No daemon reports on {{ $labels.schedd }}
+      summary: condormeter has stopped polling or reporting; see systemctl status condormeter
     data:
     - refId: A
       datasourceUid: condormeter

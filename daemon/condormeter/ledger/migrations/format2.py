@@ -1,39 +1,61 @@
-"""Format 2: outputs' keys apart from the records, sums as numbers, and stored structs that name their layout.
+"""From format 1, of release 1.0.0, to format 2: outputs' keys apart from the records, and named layouts.
 
 No record is worked out again, and each keeps the stamp that it has in InfluxDB, so no point there changes.
 """
 
+import json
 import re
 import time
-from collections.abc import Callable
-from functools import partial
-from itertools import groupby
-from operator import itemgetter
+from sqlite3 import Connection
 from typing import Any
 from urllib.parse import unquote
 
 import msgspec
-from msgspec import structs
 
-from condormeter.ledger.continuity import UNBROKEN_SINCE
-from condormeter.ledger.dag_links import link_dags
-from condormeter.ledger.dags import save_dag_file
-from condormeter.ledger.database import Ledger
-from condormeter.ledger.layouts import Layouts, encode
-from condormeter.ledger.messages import Message, add_messages
-from condormeter.ledger.migrations import UpgradeProgress, format1
-from condormeter.ledger.running import RunningStore
-from condormeter.ledger.tables import JOBS, RUNS, RecordTable
-from condormeter.model.alerts import Alert, Breach, Subject
-from condormeter.model.dags.files import DagFile
-from condormeter.model.facts import Job, as_json
-from condormeter.model.running.jobs import RunningJob
-from condormeter.model.runs.causes import classify
-from condormeter.model.runs.evidence import Observation
-
-_OUTPUT = "influx"
 _ROWS_AT_ONCE = 10_000
-_OLD_LAYOUT = msgspec.json.encode({name: each.split() for name, each in format1.LAYOUT.items()}).decode()
+# Format 1's stored structs were arrays in this order. The names are those that the fields have now.
+_FORMAT_1_LAYOUT = {
+    "Evidence": "observations logs",
+    "Observation": """source global_id schedd cluster proc status submit_time seen_time last_status status_time
+        universe owner group batch counted_elsewhere start_time first_start_time previous_start_time
+        execute_time shadow_start_time completion_time vacate_time vacate_code hold_code reason
+        exit_code exit_signal total_wall_seconds last_wall_seconds user_cpu_seconds system_cpu_seconds
+        total_user_cpu_seconds total_system_cpu_seconds starter_seconds total_suspended_seconds
+        uncommitted_suspended_seconds committed_suspended_seconds suspend_time shadow_starts job_starts
+        reconnects holds transferring host cores gpus requested_gpus gpusaverageusage gpusmemoryusage
+        requestmemory residentsetsize virtual_kib machines dag dag_node dagman_id dag_parents job_type
+        tags fields""",
+    "Machine": "cores hs06_per_core hs06_per_watt watts_per_core",
+    "JobLog": "cluster proc events schedd owner batch dag dag_node dagman_id counted_elsewhere is_dagman",
+    "Event": """time kind host reason exit_code exit_signal user_cpu_seconds system_cpu_seconds cores gpus
+        gpususage requestmemory memoryusage""",
+    "RunningJob": """fingerprint cluster proc start_time owner group batch host state cores gpus requested_gpus
+        gpu_usage gpu_memory_bytes requested_memory_bytes memory_bytes hs06_per_core watts_per_core tags
+        fields earlier_wall_seconds earlier_cpu_seconds suspended_before_seconds suspended_seconds
+        suspend_time starter_seconds sample previous_sample broken_rules""",
+    "Sample": "time elapsed_seconds active_seconds cpu_seconds system_cpu_seconds",
+}
+
+_OLD_LAYOUT = json.dumps({name: fields.split() for name, fields in _FORMAT_1_LAYOUT.items()}, separators=(",", ":"))
+_SHARED_COLUMNS = """
+    pool TEXT, schedd TEXT, owner TEXT, "group" TEXT, tags TEXT, fields TEXT, cluster INTEGER, proc INTEGER,
+    host TEXT, batch TEXT, universe TEXT, dag TEXT, dag_node TEXT, dagman_id INTEGER, job_type TEXT,
+    executable TEXT, end_time INTEGER, wall_seconds REAL, suspended_seconds REAL, wait_seconds REAL,
+    held_seconds REAL, cpu_seconds REAL, measured_core_seconds REAL, cores REAL, requested_cores REAL,
+    gpus REAL, requested_memory_bytes INTEGER, memory_bytes INTEGER, disk_bytes INTEGER,
+    requested_disk_bytes INTEGER, allocated_memory_bytes INTEGER, gpu_memory_bytes INTEGER, input_seconds REAL,
+    output_seconds REAL, input_bytes INTEGER, output_bytes INTEGER, executing_seconds REAL,
+    executing_core_seconds REAL, energy_wh REAL, co2_grams REAL, exit_code INTEGER, exit_signal INTEGER,
+    reason TEXT, reason_code INTEGER, reason_subcode INTEGER, cause TEXT, reason_pattern INTEGER"""
+_OWN_COLUMNS = {
+    "runs": """
+    start_time INTEGER, booked_end_time INTEGER, execute_time INTEGER, system_cpu_seconds REAL, gpu_usage REAL,
+    hs06_per_core REAL, hs06_per_watt REAL, watts_per_core REAL, outcome TEXT, basis TEXT, attempts INTEGER""",
+    "jobs": """
+    submit_time INTEGER, status TEXT, runs INTEGER, core_seconds REAL, measured_cpu_seconds REAL,
+    energy_core_seconds REAL, virtual_memory_bytes INTEGER, executing_cpu_seconds REAL,
+    measured_gpu_seconds REAL, used_gpu_seconds REAL, dag_parents TEXT, is_held_without_run INTEGER""",
+}
 _RECORD_TABLES = "".join(
     f"""
     DROP INDEX {table}_by_evidence; DROP INDEX {table}_by_stamp; DROP INDEX {table}_by_end;
@@ -53,7 +75,6 @@ _RECORD_TABLES = "".join(
     )
 )
 
-# The other columns of runs and jobs, and the tables of sums, follow from the declarations. See upgrade.py.
 SCRIPT = f"""
     DROP INDEX runs_still_going; DROP INDEX runs_of_unknown_size;
     {_RECORD_TABLES}
@@ -99,169 +120,163 @@ SCRIPT = f"""
 """
 
 
-def is_done(ledger: Ledger) -> bool:
-    return not ledger.value("SELECT 1 FROM sqlite_master WHERE name = 'rollups'")
+def move_some_rows(sql: Connection) -> tuple[str, int] | None:
+    """Returns what is being moved and how many rows are left, or None once all is done.
 
-
-def move_rows(ledger: Ledger, on_progress: UpgradeProgress) -> None:
-    if not is_done(ledger):
-        for table in ("jobs", "runs"):
-            _drain(ledger, f"old_{table}", partial(_move_records, table), partial(on_progress, f"moving {table}"))
-        _drain(ledger, "live", _move_running, partial(on_progress, "moving running jobs"))
-
-
-def finish(ledger: Ledger, on_progress: UpgradeProgress) -> None:
-    """Once the sums have been built."""
-    if is_done(ledger):
-        return
-    _drain(ledger, "rollups", _move_rollups, partial(on_progress, "comparing sums"))
-    with ledger.transaction() as sql:
-        for table in ("runs", "jobs"):
-            if delivered_id := ledger.get(f"delivered:{table}", int, 0):
-                waiting = f"SELECT count(*) FROM {table} WHERE id > ?3 AND is_ready"
-                sql.execute(f"INSERT INTO cursors VALUES (?1, ?2, ?3, ({waiting}))", (_OUTPUT, table, delivered_id))
-        for table in ("usage_sums", "job_sums") if ledger.keeps_sums else ():
-            sql.execute(f"""
-                REPLACE INTO changed_sums (pool, schedd, first_time, level, owner)
-                SELECT DISTINCT pool, schedd, first_time, level, owner FROM stale_days CROSS JOIN {table}
-                    ON level IN (3600, 86400) AND first_time >= day * 86400 AND first_time < (day + 1) * 86400
-            """)
-        for (body,) in ledger.rows("SELECT value FROM state WHERE key GLOB 'layout:*'"):
-            save_dag_file(ledger, msgspec.json.decode(body, type=DagFile))
-        # A ledger that had replaced a lost one kept off the sums before these times.
-        if floor_time := max(ledger.get("rollup_floors", dict[str, int], {}).values(), default=0):
-            ledger.put(UNBROKEN_SINCE, floor_time)
-            for table in ("usage_sums", "job_sums") if ledger.keeps_sums else ():
-                kept_off = f"FROM {table} WHERE level IN (3600, 86400) AND first_time <= {floor_time}"
-                place = "pool, schedd, first_time, level, owner"
-                sql.execute(f"REPLACE INTO changed_sums ({place}) SELECT DISTINCT {place} {kept_off}")
-        ledger.put("alerts", list(map(_alert, ledger.get("alerts", list[Any], []))))
-        for route, waiting in ledger.rows("SELECT key, value FROM state WHERE key GLOB 'notifications:*'"):
-            now = int(time.time())
-            add_messages(
-                ledger, [Message(route, None, **each, created_time=now) for each in msgspec.json.decode(waiting)]
-            )
-        for key, accounts in ledger.rows("SELECT key, value FROM state WHERE key GLOB 'accounts:*'"):
-            ledger.put(key.replace("accounts", "totals", 1), [(each, {}) for each in msgspec.json.decode(accounts)])
-        for pattern in (
-            "accounts:*",
-            "notifications:*",
-            "layout:*",
-            "delivered:*",
-            "offered:*",
-            "rollup_floors",
-            "longest_run_seconds",
-        ):
-            sql.execute("DELETE FROM state WHERE key GLOB ?", (pattern,))
-        for table in ("old_runs", "old_jobs", "live", "stale_days", "rollups"):
-            sql.execute(f"DROP TABLE {table}")
-
-
-def _drain(
-    ledger: Ledger, table: str, move: Callable[[Ledger, int], None], on_progress: Callable[[int, int], None]
-) -> None:
-    """Rows are deleted as they are moved, so their space is used again."""
-    rows, done = ledger.value(f"SELECT count(*) FROM {table}"), 0
-    while last_id := ledger.value(
-        f"SELECT max(rowid) FROM (SELECT rowid FROM {table} ORDER BY rowid LIMIT {_ROWS_AT_ONCE})"
-    ):
-        with ledger.transaction() as sql:
-            move(ledger, last_id)
-            done += sql.execute(f"DELETE FROM {table} WHERE rowid <= ?", (last_id,)).rowcount
-        on_progress(done, rows)
-
-
-def _move_records(table: str, ledger: Ledger, last_id: int) -> None:
-    names = [row[1] for row in ledger.rows(f"PRAGMA table_info(old_{table})") if row[1] not in ("stamp_ns", "first_id")]
-    columns, rows = ", ".join(f'"{name}"' for name in names), f"FROM old_{table} WHERE id <= {last_id}"
-    first_id = ledger.value(f"SELECT min(id) {rows}")
-    ledger.sql.execute(f"INSERT INTO {table} (is_ready, {columns}) SELECT stamp_ns NOTNULL, {columns} {rows}")
-    was_offered = "stamp_ns NOTNULL AND coalesce(first_id, id) <= ?"
-    offered_id = ledger.get(f"offered:{table}", int, 0)
-    ledger.sql.execute(
-        f"INSERT INTO keys_of_{table} SELECT id, ?, stamp_ns {rows} AND {was_offered}", (_OUTPUT, offered_id)
-    )
-    _derive_new_facts(ledger, table, first_id, last_id)
-    if table == "jobs":
-        names = ["dag", "dag_node", "schedd", "owner", "batch", "dagman_id", "universe", "cluster"]
-        nodes = ledger.rows(f"SELECT {', '.join(names)} {rows} AND dag_node NOTNULL")
-        link_dags(ledger, (Job(**dict(zip(names, node, strict=True))) for node in nodes))
-
-
-def _derive_new_facts(ledger: Ledger, name: str, first_id: int, last_id: int) -> None:
-    """Those that follow from the old columns. The others need an import of the old files."""
-    table: RecordTable[Any] = RUNS if name == "runs" else JOBS
-    rows = f"id BETWEEN {first_id} AND {last_id}"
-    of_the_job = f"SELECT max(requested_memory_bytes) FROM jobs AS job WHERE job.evidence_id = {name}.evidence_id"
-    ledger.sql.execute(
-        f"UPDATE {name} SET allocated_memory_bytes = coalesce(requested_memory_bytes, ({of_the_job})) "
-        f"WHERE {rows} AND cores IS NOT 0 AND {'attempts' if table is RUNS else 'runs'}"
-    )
-    result = "outcome" if table is RUNS else "status"
-    for row in table.select(ledger, f"{rows} AND ({result} != 'completed' OR exit_code OR exit_signal NOTNULL)"):
-        classify(row.record)
-        derived = row.record.cause, row.record.reason_pattern, row.id
-        ledger.sql.execute(f"UPDATE {name} SET cause = ?, reason_pattern = ? WHERE id = ?", derived)
-
-
-def _move_running(ledger: Ledger, last_id: int) -> None:
-    layouts = Layouts(ledger)
-    for schedd, group in groupby(
-        ledger.rows("SELECT schedd, run, ad FROM live WHERE rowid <= ?", last_id), itemgetter(0)
-    ):
-        jobs = []
-        for _, run, ad in group:
-            # No ad has this fingerprint, so the next poll reads the job anew, with the attributes that are new.
-            _, *fields, concern = msgspec.msgpack.decode(run)
-            broken_rules = concern and {concern[0]: concern[1]}
-            jobs.append(
-                (layouts.decode(RunningJob, 1, encode([-1, *fields, broken_rules])), layouts.decode(Observation, 1, ad))
-            )
-        RunningStore(ledger, schedd).save(jobs)
-
-
-def _move_rollups(ledger: Ledger, last_id: int) -> None:
-    """Sums that InfluxDB has yet to get are marked as changed. Those that may have to be zeroed get an empty cell."""
-    query = """
-        SELECT series, stamp_ns / 1000000000,
-            id > ?1 OR stamp_ns / 86400000000000 IN (SELECT day FROM stale_days) AS is_due
-        FROM rollups WHERE id <= ?2 AND (is_due OR line LIKE '% jobs=0i,runs=0i,core_seconds=0,%')
+    Rows are deleted as they are moved, so their space is used again.
     """
-    rows = ledger.rows(query, ledger.get("delivered:rollups", int, 0), last_id) if ledger.keeps_sums else []
-    for series, first_time, is_due in rows:
+    if not sql.execute("SELECT 1 FROM sqlite_master WHERE name = 'rollups'").fetchall():
+        return None
+    _add_columns(sql)
+    for table, step, move in (
+        ("old_jobs", "moving jobs", _move_records),
+        ("old_runs", "moving runs", _move_records),
+        ("live", "moving running jobs", _move_running),
+        ("rollups", "moving sums", _move_sums),
+    ):
+        first_rows = f"SELECT rowid FROM {table} ORDER BY rowid LIMIT {_ROWS_AT_ONCE}"
+        ((last_id,),) = sql.execute(f"SELECT max(rowid) FROM ({first_rows})")
+        if last_id:
+            move(sql, table, last_id)
+            sql.execute(f"DELETE FROM {table} WHERE rowid <= ?", (last_id,))
+            return step, sql.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
+    _move_state(sql)
+    for table in ("old_runs", "old_jobs", "live", "stale_days", "rollups"):
+        sql.execute(f"DROP TABLE {table}")
+    return None
+
+
+def _state(sql: Connection, key: str, default: Any) -> Any:
+    row = sql.execute("SELECT value FROM state WHERE key = ?", (key,)).fetchone()
+    return json.loads(row[0]) if row else default
+
+
+def _add_columns(sql: Connection) -> None:
+    """Release 1.1.0 may have begun this upgrade, so some may be there."""
+    for table, own_columns in _OWN_COLUMNS.items():
+        present = {row[1] for row in sql.execute(f"PRAGMA table_info({table})")}
+        for column in f"{_SHARED_COLUMNS}, {own_columns}".split(","):
+            if column.split()[0].strip('"') not in present:
+                sql.execute(f"ALTER TABLE {table} ADD {column}")
+    sql.execute('CREATE TABLE IF NOT EXISTS format1_sums (pool, schedd, first_time, owner, "group", tags, job_type)')
+
+
+def _move_records(sql: Connection, old_table: str, last_id: int) -> None:
+    table, rows = old_table.removeprefix("old_"), f"FROM {old_table} WHERE id <= {last_id}"
+    names = [row[1] for row in sql.execute(f"PRAGMA table_info({old_table})") if row[1] not in ("stamp_ns", "first_id")]
+    columns = ", ".join(f'"{name}"' for name in names)
+    # Format 1 had no slot's memory, so the request stands in for it.
+    of_the_job = f"SELECT max(requested_memory_bytes) FROM jobs WHERE jobs.evidence_id = {old_table}.evidence_id"
+    has_run = f"cores IS NOT 0 AND {'attempts' if table == 'runs' else 'runs'}"
+    sql.execute(
+        f"""INSERT INTO {table} (is_ready, allocated_memory_bytes, {columns})
+        SELECT stamp_ns NOTNULL, iif({has_run}, coalesce(requested_memory_bytes, ({of_the_job})), NULL),
+            {columns} {rows}"""
+    )
+    sql.execute(
+        f"""INSERT INTO keys_of_{table} SELECT id, 'influx', stamp_ns {rows}
+        AND stamp_ns NOTNULL AND coalesce(first_id, id) <= ?""",
+        (_state(sql, f"offered:{table}", 0),),
+    )
+
+
+def _move_running(sql: Connection, table: str, last_id: int) -> None:
+    query = f"SELECT schedd, job_key, run, ad FROM {table} WHERE rowid <= ?"
+    for schedd, job_key, run, ad in sql.execute(query, (last_id,)).fetchall():
+        # No ad has the fingerprint -1, so the next poll reads the job anew, with the attributes that are new.
+        _, *fields, concern = msgspec.msgpack.decode(run)
+        job = msgspec.msgpack.encode([-1, *fields, concern and {concern[0]: concern[1]}])
+        sql.execute("INSERT INTO running VALUES (?, ?, 1, ?, ?)", (schedd, job_key, job, ad))
+
+
+def _move_sums(sql: Connection, table: str, last_id: int) -> None:
+    """Keep which points InfluxDB may have, and mark those that it has yet to get."""
+    query = f"""SELECT series, stamp_ns / 1000000000,
+        id > ? OR stamp_ns / 86400000000000 IN (SELECT day FROM stale_days) FROM {table} WHERE id <= ?"""
+    for series, first_time, is_due in sql.execute(query, (_state(sql, "delivered:rollups", 0), last_id)).fetchall():
         measurement, *pairs = re.split(r"(?<!\\),", series)
-        tags = {name: unquote(value.replace("\\", "")) for name, _, value in (each.partition("=") for each in pairs)}
-        names = ("pool", "schedd", "owner", "group", "job_type")
+        tags = {name: unquote(value.replace("\\", "")) for name, _, value in (pair.partition("=") for pair in pairs)}
         pool, schedd, owner, group, job_type = (
-            "" if (value := tags.pop(name, "none")) == "none" else value for name in names
+            "" if (value := tags.pop(name, "none")) == "none" else value
+            for name in ("pool", "schedd", "owner", "group", "job_type")
         )
-        level = 86_400 if measurement.endswith("daily") else 3600
-        place = pool, schedd, first_time, level, owner
-        where = 'pool = ?1 AND schedd = ?2 AND first_time = ?3 AND level = ?4 AND owner = ?5 AND "group" = ?6'
-        where += " AND (job_type = ?8 OR ?8 = 'other')" if job_type else " AND tags = ?7"
-        ledger.sql.execute(
-            f"""INSERT OR IGNORE INTO job_sums (pool, schedd, first_time, level, owner, "group", tags, job_type,
-                unknown_shares, is_pruned, parts, born_offers, jobs)
-            SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, 0, 0, 0, -1, 0
-            WHERE NOT EXISTS (SELECT 1 FROM usage_sums WHERE {where})""",
-            (*place, group, as_json(tags) or "", job_type),
-        )
+        if measurement.endswith("hourly"):
+            site_tags = msgspec.json.encode(tags, order="sorted").decode() if tags else ""
+            point = pool, schedd, first_time, owner, group, site_tags, job_type
+            sql.execute("INSERT INTO format1_sums VALUES (?, ?, ?, ?, ?, ?, ?)", point)
         if is_due:
-            ledger.sql.execute(
-                "REPLACE INTO changed_sums (pool, schedd, first_time, level, owner) VALUES (?, ?, ?, ?, ?)", place
+            sql.execute(
+                "REPLACE INTO changed_sums (pool, schedd, first_time, level, owner) VALUES (?, ?, ?, 3600, ?)",
+                (pool, schedd, first_time, owner),
             )
 
 
-def _alert(old: dict[str, Any]) -> Alert:
+def _move_state(sql: Connection) -> None:
+    for table in ("runs", "jobs"):
+        if delivered_id := _state(sql, f"delivered:{table}", 0):
+            waiting = f"SELECT count(*) FROM {table} WHERE id > ?2 AND is_ready"
+            sql.execute(f"INSERT INTO cursors VALUES ('influx', ?1, ?2, ({waiting}))", (table, delivered_id))
+    # A ledger that had replaced a lost one kept off the sums before these times.
+    floor_time = max(_state(sql, "rollup_floors", {}).values(), default=0)
+    sql.execute(
+        """WITH RECURSIVE spans (pool, schedd, owner, day, last_day) AS (
+            SELECT pool, schedd, owner, start_time / 86400, end_time / 86400 FROM runs WHERE NOT superseded
+            UNION SELECT pool, schedd, owner, end_time / 86400, 0 FROM jobs WHERE NOT superseded
+            UNION SELECT pool, schedd, owner, day + 1, last_day FROM spans WHERE day < last_day
+        ) REPLACE INTO changed_sums (pool, schedd, first_time, level, owner)
+        SELECT coalesce(pool, ''), coalesce(schedd, ''), day * 86400, 86400, coalesce(owner, '') FROM spans
+        WHERE day IN (SELECT day FROM stale_days) OR day * 86400 <= ?""",
+        (floor_time,),
+    )
+    values = {"alerts": list(map(_alert, _state(sql, "alerts", []))), "is_from_format1": True}
+    if floor_time:
+        values["unbroken_since_time"] = floor_time
+    if pruned_time := _state(sql, "pruned_until_time", 0):
+        values["whole_sums_since_time"] = pruned_time + 1
+    for key, text in sql.execute("SELECT key, value FROM state").fetchall():
+        kind, _, name = key.partition(":")
+        if kind == "layout":
+            dag = json.loads(text)["dag"]
+            sql.execute("REPLACE INTO dag_files VALUES (?, ?, ?)", (dag, dag.rpartition("/")[2], text))
+        elif kind == "accounts":
+            values[f"totals:{name}"] = [(account, {}) for account in json.loads(text)]
+        elif kind == "notifications":
+            sql.executemany(
+                "INSERT INTO messages VALUES (NULL, :route, NULL, :title, :body, :is_firing, :time, 0, 0, NULL)",
+                [message | {"route": key, "time": int(time.time())} for message in json.loads(text)],
+            )
+    sql.executemany("REPLACE INTO state VALUES (?, ?)", [(key, json.dumps(value)) for key, value in values.items()])
+
+
+def _alert(old: dict[str, Any]) -> dict[str, Any]:
     """An alert was about an owner's batch, with one finding for each schedd. The next poll fills in its advice."""
-    alert = Alert(Subject.of_batch(old["owner"], old["batch"]), {}, old["clear_times"], old["is_firing"])
-    for schedd, found in old["findings"].items():
-        job_ids, summary = [job_id for _, job_id in found["worst"]], f"Running jobs affected: {found['jobs']}."
-        waste = found["wasted_core_seconds"] / len(found["rules"]), found["min_wasted_core_seconds"]
-        breach = Breach(alert.subject, found["group"], found["jobs"], job_ids, summary, "", *waste)
-        alert.breaches[schedd] = [structs.replace(breach, rule=rule) for rule in found["rules"]]
-    if announced_time := old["announced_time"]:
-        alert.announced_times = dict.fromkeys(alert.rules or ("low_efficiency", "stalled", "overuse"), announced_time)
-    if old["is_announced"]:
-        alert.announced_rules, alert.since_time = alert.rules, announced_time
-    return alert
+    subject = {"kind": "batch", "name": old["batch"], "owner": old["owner"]}
+    breaches = {
+        schedd: [
+            {
+                "subject": subject,
+                "group": found["group"],
+                "jobs": found["jobs"],
+                "worst_job_ids": [job_id for _, job_id in found["worst"]],
+                "summary": f"Running jobs affected: {found['jobs']}.",
+                "wasted_core_seconds": found["wasted_core_seconds"] / len(found["rules"]),
+                "min_wasted_core_seconds": found["min_wasted_core_seconds"],
+                "rule": rule,
+            }
+            for rule in found["rules"]
+        ]
+        for schedd, found in old["findings"].items()
+    }
+    rules = sorted({rule for found in old["findings"].values() for rule in found["rules"]})
+    announced_time = old["announced_time"]
+    cooling = (rules or ["low_efficiency", "stalled", "overuse"]) if announced_time else []
+    return {
+        "subject": subject,
+        "breaches": breaches,
+        "clear_times": old["clear_times"],
+        "is_firing": old["is_firing"],
+        "since_time": announced_time if old["is_announced"] else None,
+        "announced_rules": rules if old["is_announced"] else [],
+        "announced_times": dict.fromkeys(cooling, announced_time),
+        "groups": [],
+    }

@@ -36,8 +36,8 @@ class CriticalPath(Struct):
 
 
 def critical_path(nodes: dict[NodeKey, Node], files: Mapping[str | None, DagFile]) -> CriticalPath | None:
-    """None if no dependency is known."""
-    if not files and all(each.dag_parents is None for node in nodes.values() for each in node.tries):
+    """Return the chain of nodes that set the workflow's length, or None if no dependency is known."""
+    if not files and all(node_try.dag_parents is None for node in nodes.values() for node_try in node.tries):
         return None
     # No node waits for the end of a service or a provisioner.
     awaited = {key: node for key, node in nodes.items() if node.kind in (None, NodeKind.FINAL)}
@@ -46,7 +46,7 @@ def critical_path(nodes: dict[NodeKey, Node], files: Mapping[str | None, DagFile
     enclosing: list[Node] = []
     seen: set[Node] = set()
     node: Node | None = graph.by_end[-1]
-    if outer := next((each for each in nodes.values() if each.is_sub_dag and node in graph.inside(each)), None):
+    if outer := next((other for other in nodes.values() if other.is_sub_dag and node in graph.inside(other)), None):
         node = outer
     while node is not None and node not in seen:
         seen.add(node)
@@ -58,9 +58,9 @@ def critical_path(nodes: dict[NodeKey, Node], files: Mapping[str | None, DagFile
         node = graph.latest_parent(node, path)
         while node is None and enclosing:
             node = graph.latest_parent(enclosing.pop(), path)
-    start_time = min(each.submit_time for each in nodes.values())
-    for each in reversed(backwards):
-        path.steps.append(_step(each, start_time))
+    start_time = min(node.submit_time for node in nodes.values())
+    for node in reversed(backwards):
+        path.steps.append(_step(node, start_time))
         start_time = path.steps[-1].end_time
     return path
 
@@ -83,19 +83,19 @@ class _Graph:
         if children := self.by_dagman.get(node.tries[-1].cluster):
             return self.by_dag[children[0].dag]
         name = self.files[node.dag].sub_dags.get(node.name) if node.dag in self.files else None
-        candidates = (each for dag, nodes in self.by_dag.items() if name and file_name(dag) == name for each in nodes)
-        return [each for each in candidates if node.submit_time <= each.submit_time <= node.end_time]
+        candidates = (node for dag, nodes in self.by_dag.items() if name and file_name(dag) == name for node in nodes)
+        return [candidate for candidate in candidates if node.submit_time <= candidate.submit_time <= node.end_time]
 
     def latest_parent(self, node: Node, path: CriticalPath) -> Node | None:
         siblings = self.by_dag[node.dag]
         if node.kind == NodeKind.FINAL:
-            return _latest(each for each in siblings if each is not node)
+            return _latest(sibling for sibling in siblings if sibling is not node)
         names = self._parent_names(node)
         parents = [self.nodes[node.dag, name] for name in names or () if (node.dag, name) in self.nodes]
         if names is not None and len(parents) == len(names):
             return _latest(parents)
-        earlier = siblings[: bisect_right(siblings, node.submit_time + _SLACK_SECONDS, key=lambda each: each.end_time)]
-        stand_in = _latest([*parents, *(each for each in earlier[-3:] if each.submit_time < node.submit_time)])
+        earlier = siblings[: bisect_right(siblings, node.submit_time + _SLACK_SECONDS, key=lambda node: node.end_time)]
+        stand_in = _latest([*parents, *(other for other in earlier[-3:] if other.submit_time < node.submit_time)])
         path.inferred_links += stand_in is not None and stand_in not in parents
         return stand_in
 
@@ -110,7 +110,7 @@ class _Graph:
 
 
 def _step(node: Node, start_time: int) -> Step:
-    """A second counts once, also when the node has several jobs side by side."""
+    """Divide a node's time. A second counts once, also when the node has several jobs side by side."""
     end_time = max(start_time, node.end_time)
     runs = [(run.start_time, run.end_time) for run in node.runs]
     useful = [
@@ -120,7 +120,7 @@ def _step(node: Node, start_time: int) -> Step:
     ]
     running_seconds, all_seconds, with_scripts_seconds = (
         _covered_seconds(spans, start_time, end_time)
-        for spans in (useful, runs, runs + [script for each in node.tries for script in each.scripts])
+        for spans in (useful, runs, runs + [script for node_try in node.tries for script in node_try.scripts])
     )
     lost_seconds, script_seconds = all_seconds - running_seconds, with_scripts_seconds - all_seconds
     return Step(node, start_time, end_time, running_seconds, lost_seconds, script_seconds)

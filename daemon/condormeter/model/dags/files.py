@@ -1,9 +1,16 @@
-"""What DAGMan's own files say about a DAG, beyond its jobs."""
+"""What a DAG's own files and names say: its dependencies, DAGMan's events, and each node's job type."""
 
+import re
 from collections.abc import Iterable
 from enum import StrEnum
+from functools import lru_cache
 
 from msgspec import Struct
+
+_SEPARATOR = re.compile(r"([_.:\-+])")
+# A counter, in decimal or hexadecimal, alone or after "ID": 0001, 00A3, ID0000004, or a piece of a UUID.
+_NUMBERING = re.compile(r"(?:ID)?(?:\d+|(?=.*\d)[0-9A-F]{3,}|(?=.*\d)[0-9a-f]{4,})")
+_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class NodeKind(StrEnum):
@@ -61,7 +68,30 @@ def file_name(path: str | None) -> str:
 
 
 def files_by_dag(dags: Iterable[str | None], files: Iterable[DagFile]) -> dict[str | None, DagFile]:
-    """A DAG's files may have been copied since it ran. Then the name must do."""
+    """Find each DAG's file. It may have been copied since the run, and then the name must do."""
     by_path = {file.dag: file for file in files}
     by_name = {file_name(path): file for path, file in by_path.items()}
     return {dag: file for dag in dags if (file := by_path.get(dag or "") or by_name.get(file_name(dag)))}
+
+
+def job_type(node: str, pattern: re.Pattern[str] | None = None) -> str:
+    """Return a node's name without its numbering or, with a pattern, its first group or whole match."""
+    if pattern is not None:
+        match = pattern.search(node)
+        return (match and match.group(1 if pattern.groups else 0)) or "other"
+    # In a splice, a node is named splice+node.
+    name = _UUID.sub("0", node.rpartition("+")[2])
+    stem = name.rstrip("0123456789")
+    # Most names end in a counter. Whichever it is, the type is the same, so it is worked out once.
+    is_counted = stem != name and stem.endswith(tuple("_.:-"))
+    return _without_numbering(f"{stem}0", "") if is_counted else _without_numbering(name, node)
+
+
+@lru_cache(maxsize=1000)
+def _without_numbering(text: str, node: str) -> str:
+    pieces = _SEPARATOR.split(text)
+    words = zip(["", *pieces[1::2]], pieces[::2], strict=True)
+    name = "".join(separator + word for separator, word in words if not _NUMBERING.fullmatch(word))
+    if len(pieces) == 1 or not _NUMBERING.fullmatch(pieces[-1]):
+        name = (name or node).rstrip("0123456789")
+    return name.strip("_.:-") or "node"

@@ -8,8 +8,7 @@ from operator import attrgetter
 
 from msgspec import Struct, structs
 
-from condormeter.model.dags.files import DagEvent, DagEventKind, DagFile, NodeKind
-from condormeter.model.dags.job_types import job_type
+from condormeter.model.dags.files import DagEvent, DagEventKind, DagFile, NodeKind, job_type
 from condormeter.model.facts import Job, Outcome, Run, Status
 
 _SLACK_SECONDS = 2
@@ -65,14 +64,19 @@ class Node(Struct, eq=False):
 
     @property
     def failures(self) -> int:
-        return sum(map(self._is_failure, self.tries))
+        """Jobs that failed. When one does, DAGMan removes the others of its cluster, and those do not count."""
+        by_try: defaultdict[int, int] = defaultdict(int)
+        for node_try in filter(self._is_failure, self.tries):
+            has_exited = any(run.outcome == Outcome.FAILED for run in node_try.job_runs[-1:])
+            by_try[node_try.cluster or -node_try.end_time] += has_exited
+        return sum(max(1, jobs) for jobs in by_try.values())
 
     @property
     def has_failed(self) -> bool:
         """Whether its last try failed. A try can have several jobs."""
         if len(self.tries) == 1 or not (cluster := self.tries[-1].cluster):
             return self._is_failure(self.tries[-1])
-        return any(self._is_failure(each) for each in self.tries if each.cluster == cluster)
+        return any(self._is_failure(node_try) for node_try in self.tries if node_try.cluster == cluster)
 
     def _is_failure(self, node_try: NodeTry) -> bool:
         if node_try.has_succeeded or not node_try.has_ended:
@@ -85,7 +89,9 @@ class Node(Struct, eq=False):
         """Its runs as DAGMan sees them. After a POST script that succeeds, a job's exit code is no failure."""
         if Outcome.FAILED not in [run.outcome for run in self.runs]:
             return self.runs
-        forgiven = {id(each.job_runs[-1]) for each in self.tries if each.has_succeeded and each.job_runs}
+        forgiven = {
+            id(node_try.job_runs[-1]) for node_try in self.tries if node_try.has_succeeded and node_try.job_runs
+        }
         return [
             structs.replace(run, outcome=Outcome.COMPLETED, cause=None)
             if run.outcome == Outcome.FAILED and id(run) in forgiven
@@ -95,11 +101,11 @@ class Node(Struct, eq=False):
 
     @property
     def retries(self) -> int:
-        return max(0, len({each.cluster or -each.end_time for each in self.tries}) - 1)
+        return max(0, len({node_try.cluster or -node_try.end_time for node_try in self.tries}) - 1)
 
 
 def add_dag_events(jobs: list[NodeTry], events: Iterable[DagEvent]) -> list[NodeTry]:
-    """Returns all tries. Those without a job have cluster 0."""
+    """Join DAGMan's events to the jobs, and return all tries. Those without a job have cluster 0."""
     events = sorted((event for event in events if event.kind != DagEventKind.EXIT), key=attrgetter("end_time"))
     if not events:
         return jobs
@@ -151,7 +157,7 @@ def _jobless_try(event: DagEvent, jobs_of_dag: list[NodeTry]) -> NodeTry:
 
 
 def _script_owners(script: DagEvent, tries: list[NodeTry]) -> list[NodeTry]:
-    """A PRE script belongs to the next try, and a POST script to the one before, with all its jobs."""
+    """Return a script's tries: the next for a PRE script, and the one before for a POST script."""
     if script.kind == DagEventKind.PRE_SCRIPT:
         place = bisect_left(tries, script.end_time, key=attrgetter("first_time"))
     else:
@@ -159,7 +165,7 @@ def _script_owners(script: DagEvent, tries: list[NodeTry]) -> list[NodeTry]:
     if not 0 <= place < len(tries):
         return []
     found = tries[place]
-    return [each for each in tries if each.cluster == found.cluster] if found.cluster else [found]
+    return [node_try for node_try in tries if node_try.cluster == found.cluster] if found.cluster else [found]
 
 
 def _add_script(script: DagEvent, tries: list[NodeTry]) -> None:
@@ -170,34 +176,36 @@ def _add_script(script: DagEvent, tries: list[NodeTry]) -> None:
         tries[0].scripts.append((script.start_time, script.end_time))
         return
     # A nodes log has only the script's end.
-    start_time = script.start_time if script.start_time < script.end_time else max(each.end_time for each in tries)
+    start_time = (
+        script.start_time if script.start_time < script.end_time else max(node_try.end_time for node_try in tries)
+    )
     tries[0].scripts.append((min(start_time, script.end_time), script.end_time))
-    for each in tries:
-        each.status, each.exit_code, each.exit_signal = Status.COMPLETED, script.exit_code, None
-        each.end_time = max(each.end_time, script.end_time)
+    for node_try in tries:
+        node_try.status, node_try.exit_code, node_try.exit_signal = Status.COMPLETED, script.exit_code, None
+        node_try.end_time = max(node_try.end_time, script.end_time)
 
 
 def gather_nodes(
     tries: Iterable[NodeTry], files: Mapping[str | None, DagFile], pattern: re.Pattern[str] | None
 ) -> dict[NodeKey, Node]:
     nodes: dict[NodeKey, Node] = {}
-    for each in tries:
-        if (node := nodes.get(each.key)) is None:
-            name = each.dag_node or ""
-            kind = files[each.dag].kinds.get(name) if each.dag in files else None
-            node = nodes[each.key] = Node(each.dag, name, "", kind, submit_time=each.first_time)
+    for node_try in tries:
+        if (node := nodes.get(node_try.key)) is None:
+            name = node_try.dag_node or ""
+            kind = files[node_try.dag].kinds.get(name) if node_try.dag in files else None
+            node = nodes[node_try.key] = Node(node_try.dag, name, "", kind, submit_time=node_try.first_time)
         # A job's type may have come from an attribute, which a try without a job lacks.
-        if each.job_type and not pattern:
-            node.job_type = each.job_type
+        if node_try.job_type and not pattern:
+            node.job_type = node_try.job_type
         node.job_type = node.job_type or job_type(node.name, pattern)
-        node.tries.append(each)
-        node.runs += each.job_runs
-        node.end_time = max(node.end_time, each.end_time)
+        node.tries.append(node_try)
+        node.runs += node_try.job_runs
+        node.end_time = max(node.end_time, node_try.end_time)
     return nodes
 
 
 def untried_nodes(nodes: Mapping[NodeKey, Node], dag: str | None, file: DagFile) -> tuple[list[str], list[str]]:
-    """The nodes of the file that have no record and were not needed by one that has.
+    """Return the nodes of the file that have no record and were not needed by one that has.
 
     First come those that wait for a failed or unfinished node, so they were never submitted. The others may also have
     been done in an earlier submission, whose log is gone.

@@ -1,47 +1,32 @@
-"""The one source of advice, for a job, a batch, an alert or a mail."""
+"""The one source of advice, for reports, jobs, alerts, digests and pages."""
 
-from msgspec import Struct
+from functools import cache
+from importlib import import_module
+from pkgutil import iter_modules
 
-from condormeter.model.diagnosis.finding import Finding, Verdict
-from condormeter.model.diagnosis.losses import find_losses
+from condormeter.model.diagnosis import findings
+from condormeter.model.diagnosis.finding import Case, Context, Finding, Mended, ranked
 from condormeter.model.diagnosis.profile import Profile
-from condormeter.model.diagnosis.resources import Use
-from condormeter.model.diagnosis.scarcity import Scarcity
-from condormeter.model.diagnosis.waiting import Match, find_wait
-from condormeter.model.facts import Job, Status
-from condormeter.text import duration
 
 
-class Standing(Struct):
-    """Where one job is now."""
+def diagnose(profile: Profile, context: Context) -> list[Finding]:
+    """Return at least one finding, the weightiest first."""
+    case = Case(profile, context)
+    found = [finding for kind in _kinds(is_last_resort=False) if (finding := kind.find(case))]
+    found = [Mended(case=case, earlier=old) if old.mending else old for old in found]
+    last_resorts = (finding for kind in _kinds(is_last_resort=True) if (finding := kind.find(case)))
+    main, asides = [own for own in found if not own.is_aside], [own for own in found if own.is_aside]
+    return (ranked(main) or [next(last_resorts)]) + asides
 
-    job: Job
-    idle_seconds: float | None = None
-    match: Match | None = None
-    stalled_seconds: float | None = None
-    """For how long its present run is known to have used no CPU."""
 
-
-def diagnose(
-    profile: Profile, scarcity: Scarcity, standing: Standing | None = None, *, is_settled: bool = False
-) -> list[Finding]:
-    """At least one finding, the weightiest first. `is_settled` says that the runs are past their set-up."""
-    job, use = standing.job if standing else None, Use(profile, scarcity, is_settled)
-    findings = list(find_losses(profile, scarcity, job))
-    of_use = list(use.find()) if profile.cores else []
-    if standing is not None and standing.job.status == Status.IDLE:
-        needs_a_slot = standing.job.universe not in ("scheduler", "local", "grid")
-        findings.append(find_wait(standing.match, standing.idle_seconds, needs_a_slot=needs_a_slot))
-    elif standing is not None and standing.stalled_seconds:
-        text = f"It has used no CPU for at least {duration(standing.stalled_seconds)}. Check whether it hangs."
-        findings.append(Finding(Verdict.STALLED, text, standing.stalled_seconds * profile.cores, run_share=1))
-        # The hang has spoilt its mean use.
-        of_use = [
-            each for each in of_use if each.verdict not in (Verdict.IDLE_CORES, Verdict.STALLED, Verdict.IDLE_GPUS)
-        ]
-    held = scarcity.held_core_seconds(profile.cores, profile.gpus, profile.total)
-
-    def weight(finding: Finding) -> tuple[bool, float]:
-        return finding.run_share == 1, max(finding.wasted_core_seconds, finding.run_share * held)
-
-    return sorted(findings + of_use, key=weight, reverse=True) or [use.without_fault()]
+@cache
+def _kinds(*, is_last_resort: bool) -> list[type[Finding]]:
+    modules = [import_module(f"{findings.__name__}.{module.name}") for module in iter_modules(findings.__path__)]
+    own = [
+        member
+        for module in modules
+        for member in vars(module).values()
+        if getattr(member, "__module__", "") == module.__name__
+    ]
+    kinds = [kind for kind in own if isinstance(kind, type) and issubclass(kind, Finding) and "name" in vars(kind)]
+    return [kind for kind in kinds if kind.is_last_resort == is_last_resort]

@@ -1,7 +1,7 @@
 """Replay a workload on a set of machines.
 
 A run starts as soon as one machine has room for it, on the fullest such machine. While a claim is young, its owner's
-next run of the same size takes it over. Other room that frees up goes to the owner who holds the fewest cores. Nothing
+next run of the same size takes it over. Other room that frees up goes to the owner who has the fewest cores. Nothing
 is preempted, drained or reserved. So no run that waits fits anywhere, and after a run's end only its own machine need
 be looked at.
 """
@@ -11,7 +11,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 
-from condormeter.model.planning.machines import Machines
+from condormeter.model.planning.slots import Machines
 from condormeter.model.planning.workload import NO_SLOT, Size, Workload
 
 RESOURCES = ("cores", "memory", "gpus")
@@ -27,16 +27,17 @@ class Replay:
         self.load, self.machines = load, machines
         self.sizes = list(dict.fromkeys(kind_sizes))
         places = {size: place for place, size in enumerate(self.sizes)}
-        fits = [any(each.count and each.holds(*size) for each in machines) for size in kind_sizes]
+        fits = [any(machine.count and machine.fits(*size) for machine in machines) for size in kind_sizes]
         self.unfit_kinds = {kind for kind, does in enumerate(fits) if not does}
         by_kind = [places[size] if does else NO_SLOT for size, does in zip(kind_sizes, fits, strict=True)] + [NO_SLOT]
         self.run_sizes = array("l", map(by_kind.__getitem__, load.kinds))
         self.ready_times, self.start_times = array("d", bytes(8 * len(load))), array("d", bytes(8 * len(load)))
         self.waited_for = array("b", bytes(len(load)))
         """The place in `RESOURCES` of what was lacking as the run came."""
-        all_machines = [each for each in machines for _ in range(each.count)]
-        self._cores, self._gpus = [each.cores for each in all_machines], [each.gpus for each in all_machines]
-        self._memory = [each.memory_mib or _PLENTY_MIB for each in all_machines]
+        all_machines = [machine for machine in machines for _ in range(machine.count)]
+        self._cores = [machine.cores for machine in all_machines]
+        self._gpus = [machine.gpus for machine in all_machines]
+        self._memory = [machine.memory_mib or _PLENTY_MIB for machine in all_machines]
         self._by_cores: defaultdict[int, dict[int, None]] = defaultdict(dict)
         self._has_machines = 0
         """A bit for each number of free cores that some machine has."""
@@ -98,7 +99,7 @@ class Replay:
         (by_owner.get(owner := self.load.owners[run]) or by_owner.setdefault(owner, deque())).append(run)
 
     def _find_room(self, cores: int, memory_mib: int, gpus: int) -> tuple[int | None, int]:
-        """A machine, or else which resource is lacking."""
+        """Return a machine, or else which resource is lacking."""
         candidates, lacking = self._has_machines >> cores, 2 if gpus and max(self._gpus) < gpus else 0
         while candidates and lacking != 2:
             lowest = candidates & -candidates
@@ -167,7 +168,7 @@ class Replay:
         self._has_machines |= 1 << self._cores[machine]
 
     def placed(self) -> Iterator[tuple[Size, float, float, float, float, int]]:
-        """Of each run that got a slot: its size, start, length, wait, recorded wait, and what it lacked."""
+        """Yield each run that got a slot: its size, start, length, wait, recorded wait, and what it lacked."""
         load = self.load
         columns = self.run_sizes, self.ready_times, self.start_times, load.seconds, load.recorded_waits, self.waited_for
         for size, ready_time, start_time, seconds, recorded, lacked in zip(*columns, strict=True):

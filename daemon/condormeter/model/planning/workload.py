@@ -4,9 +4,10 @@ import copy
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from math import ceil
 from typing import NamedTuple
 
-from condormeter.model.diagnosis.kind import Kind
+from condormeter.model.diagnosis.profile import Kind
 from condormeter.model.units import MIB
 
 NO_SLOT = -1
@@ -46,7 +47,7 @@ class Workload:
 
     @classmethod
     def of(cls, runs: Iterable[RecordedRun], since_time: int) -> "Workload":
-        """The runs are in order of their starts. Those that began earlier take up their slots at `since_time`."""
+        """Take runs in order of their starts. Those that began earlier take up their slots at `since_time`."""
         load, owners = cls(), dict[str | None, int]()
         unfinished: dict[object, int] = {}
         nodes: defaultdict[tuple[object, str | None], list[int]] = defaultdict(list)
@@ -65,7 +66,7 @@ class Workload:
                 elif run.dag_parents:
                     if (run.dag, run.dag_parents) not in joins:
                         parents = [
-                            each for name in run.dag_parents.split(",") for each in nodes.get((run.dag, name), ())
+                            parent for name in run.dag_parents.split(",") for parent in nodes.get((run.dag, name), ())
                         ]
                         joins[run.dag, run.dag_parents] = load._join(parents) if parents else None
                     earlier = joins[run.dag, run.dag_parents]
@@ -88,8 +89,13 @@ class Workload:
     def __len__(self) -> int:
         return len(self.times)
 
+    @property
+    def sizes(self) -> list[Size]:
+        """For each kind."""
+        return [(ceil(kind.cores), memory_mib, ceil(kind.gpus)) for kind, memory_mib in self.kind_places]
+
     def grown(self, factor: float) -> "Workload":
-        """Each owner's runs are repeated, or left out, at even intervals."""
+        """Scale the load by repeating each owner's runs, or leaving some out, at even intervals."""
         load, owed = copy.deepcopy(self), defaultdict[int, float](lambda: 0.5)
         earlier = {follower: place for place, followers in self.followers.items() for follower in followers}
         for place, (kind, owner) in enumerate(zip(self.kinds, self.owners, strict=True)):
@@ -127,6 +133,6 @@ class Workload:
         self.kinds.append(kind)
         self.owners.append(owner)
         self.blockers.append(len(after))
-        for each in after:
-            self.followers[each].append(place)
+        for child in after:
+            self.followers[child].append(place)
         return place

@@ -9,7 +9,7 @@ _KEPT_ATTEMPTS = 20
 
 
 def split_off_early_ads(evidence: Evidence, job: Job, runs: list[Run], policy: Policy) -> list[Observation]:
-    """Takes them out of `evidence`, if the rest still gives the same job and the same later runs."""
+    """Take early ads out of `evidence`, if the rest still gives the same job and the same later runs."""
     if len(evidence.observations) <= _MOST_ATTEMPTS or evidence.logs or evidence.restored_runs:
         return []
     start_times = sorted({ad.start_time or 0 for ad in evidence.observations})

@@ -1,8 +1,9 @@
 """One run, read from the ads that carry its JobCurrentStartDate."""
 
+from collections.abc import Iterator
+
 from condormeter.model.declaration import Scope
 from condormeter.model.facts import Basis, Outcome, Run, as_json
-from condormeter.model.runs.energy import place_on
 from condormeter.model.runs.evidence import (
     ACTIVE_STATUSES,
     AD_FACTS,
@@ -13,10 +14,12 @@ from condormeter.model.runs.evidence import (
     Source,
     Universe,
     copy_facts,
+    first_doubt,
 )
+from condormeter.model.runs.measures import place_on, read_transfer_bytes, read_transfer_times
 from condormeter.model.runs.outcomes import never_executed, recorded_outcome, recorded_reason, was_held_on_exit
 from condormeter.model.runs.sample import is_false_zero, read_sample, suspended_until
-from condormeter.model.runs.transfers import read_transfer_bytes, read_transfer_times
+from condormeter.model.runs.series import Point, packed, point_at, unpacked
 
 _JUST_STARTED_SECONDS = 120
 _OF_THE_JOB = [fact for fact in AD_FACTS.values() if fact.scope is Scope.JOB]
@@ -70,7 +73,7 @@ class Attempt:
             return 0.0
         if not ad.is_stopped:
             return ad.total_wall_seconds or 0.0
-        own_seconds = _booked_end(ad) - self.start_time if ad.last_wall_seconds is None else ad.last_wall_seconds
+        own_seconds = booked_end_time(ad) - self.start_time if ad.last_wall_seconds is None else ad.last_wall_seconds
         return max(0.0, (ad.total_wall_seconds or 0) - own_seconds)
 
     @property
@@ -84,7 +87,7 @@ class Attempt:
         return None
 
     def suspended_before_seconds(self, previous: "Attempt | None") -> float | None:
-        """`previous` is the attempt just before this one, if it is known."""
+        """Return the suspensions of earlier runs. `previous` is the attempt just before, if it is known."""
         first = self.ads[0]
         total_seconds = first.total_suspended_seconds
         if not total_seconds or first.is_first_run:
@@ -101,7 +104,7 @@ class Attempt:
         return None
 
     def earlier_machine(self, attempts: int) -> Machine | None:
-        """The machine of the attempts just before this one, if HTCondor kept them all and they are alike."""
+        """Return the machine of the attempts just before this one, if HTCondor kept them all and they are alike."""
         for ad in self.ads:
             # The list shifts, and repeats its first entry, when a job goes back to the queue.
             requeued = ad.is_stopped and (
@@ -116,7 +119,7 @@ class Attempt:
     def to_run(
         self, suspended_before_seconds: float | None, previous: "Attempt | None", following: "Attempt | None"
     ) -> Run:
-        """`previous` is the attempt just before this one, and `following` the next that is known."""
+        """Make the run. `previous` is the attempt just before this one, and `following` the next that is known."""
         ad = self.best
         run = Run(
             schedd=ad.schedd,
@@ -127,6 +130,8 @@ class Attempt:
             host=ad.host,
             cores=ad.cores,
             gpus=ad.gpus,
+            remote_pool=ad.remote_pool,
+            doubt=first_doubt(self.ads),
         )
         has_executed = not never_executed(ad) if self.has_end_record else not ad.awaits_execution
         copy_facts(AD_FACTS.values() if has_executed else _OF_THE_JOB, ad, run)
@@ -141,14 +146,22 @@ class Attempt:
             run.wall_seconds = float(run.end_time - self.start_time)
             run.suspended_seconds = suspended_until(ad, run.end_time, suspended_before_seconds)
             self._read_last_sample(run, suspended_before_seconds)
+        if self.active[1:] or (self.active and self.active[0].series):
+            run.series = packed(self._points(suspended_before_seconds))
         read_transfer_times(run, ad)
         if self.has_end_record:
             read_transfer_bytes(run, ad, previous.best if previous and previous.has_end_record else None)
         self._drop_left_overs(run, previous)
         return run
 
+    def _points(self, suspended_before_seconds: float | None) -> Iterator[Point]:
+        for ad in self.active:
+            yield from unpacked(ad.series)
+            if (sample := read_sample(ad, suspended_before_seconds)) and sample.active_seconds:
+                yield point_at(sample.active_seconds, sample.cpu_seconds, AD_FACTS["memory_bytes"].read(ad))
+
     def _drop_left_overs(self, run: Run, previous: "Attempt | None") -> None:
-        """Until the starter's first report, the ad has an earlier run's figures, or condor_submit's estimate."""
+        """Drop an earlier run's usage, or condor_submit's estimate. The ad has it until the first report."""
         if run.cpu_seconds is None and (run.basis != Basis.MEASURED or run.outcome == Outcome.LOST):
             run.disk_bytes = None
         if self.best.is_first_run or (run.gpu_usage is None and run.gpu_memory_bytes is None):
@@ -157,7 +170,7 @@ class Attempt:
         usages, peaks = ([AD_FACTS[name].read(ad) for ad in early] for name in ("gpu_usage", "gpu_memory_bytes"))
         is_too_short = run.end_time - (run.execute_time or run.start_time) < GPU_REPORT_SECONDS
         # The monitor's last report of the earlier run can arrive after that run's record was written.
-        is_near = any(each is not None and abs(each - (run.gpu_usage or 0)) < 0.01 for each in usages)
+        is_near = any(usage is not None and abs(usage - (run.gpu_usage or 0)) < 0.01 for usage in usages)
         if (
             run.gpu_usage in usages
             or (is_too_short and is_near)
@@ -170,7 +183,7 @@ class Attempt:
     def _read_end(self, run: Run, suspended_before_seconds: float | None, following: "Attempt | None") -> None:
         ad, stopped = self.best, self.stopped
         if stopped is not None:
-            run.booked_end_time = run.end_time = _booked_end(stopped)
+            run.booked_end_time = run.end_time = booked_end_time(stopped)
         if self.epoch is not None:
             run.end_time = max(self.start_time, self.epoch.seen_time or 0)
         run.wall_seconds = float(run.end_time - self.start_time)
@@ -194,25 +207,28 @@ class Attempt:
     def _read_last_sample(self, run: Run, suspended_before_seconds: float | None) -> None:
         samples = [sample for ad in self.ads if (sample := read_sample(ad, suspended_before_seconds))]
         if samples:
-            sample = max(samples, key=lambda each: (each.cpu_seconds, each.elapsed_seconds))
+            sample = max(samples, key=lambda sample: (sample.cpu_seconds, sample.elapsed_seconds))
             run.cpu_seconds, run.system_cpu_seconds = sample.cpu_seconds, sample.system_cpu_seconds
             if sample.active_seconds is not None and run.cores is not None:
                 run.measured_core_seconds = sample.active_seconds * run.cores
 
 
 def _reports_final_cpu(ad: Observation, wall_seconds: float) -> bool:
-    """Where nothing reports CPU, the attribute stays at the zero with which the job was submitted."""
+    """Tell whether the CPU time is real. Where nothing reports it, it stays at the submitted zero."""
     if ad.universe == Universe.SCHEDULER or (
         ad.is_first_run and is_false_zero(ad.cpu_seconds, ad.used_cores, wall_seconds)
     ):
         return False
+    is_unmeasured_container = ad.is_docker and AD_FACTS["memory_bytes"].read(ad) is None
     return bool(ad.cpu_seconds) or not (
-        ad.universe == Universe.GRID or (ad.universe == Universe.LOCAL and ad.status != JobStatus.COMPLETED)
+        is_unmeasured_container
+        or ad.universe == Universe.GRID
+        or (ad.universe == Universe.LOCAL and ad.status != JobStatus.COMPLETED)
     )
 
 
-def _booked_end(ad: Observation) -> int:
-    """When a stopped job's last run ended."""
+def booked_end_time(ad: Observation) -> int:
+    """Return when a stopped job's last run ended."""
     start_time = ad.start_time or 0
     if ad.status == JobStatus.COMPLETED:
         dated_end = ad.completion_time or ad.status_time

@@ -5,10 +5,9 @@ from itertools import groupby
 
 from condormeter.model.facts import Basis, Outcome, Run
 from condormeter.model.runs.attempts import Attempt
-from condormeter.model.runs.energy import place_on
 from condormeter.model.runs.evidence import CLOCK_SLACK_SECONDS, Observation, Source, Universe
+from condormeter.model.runs.measures import derive_transfer_bytes, place_on
 from condormeter.model.runs.outcomes import hold_between, inferred_outcome
-from condormeter.model.runs.transfers import derive_transfer_bytes
 
 _HOLDS_OF_RUNNING_JOBS = (12, 13, 21, 32, 33, 34, 46, 47)
 """The codes of holds that only a job on a slot can get."""
@@ -39,7 +38,7 @@ def group_attempts(ads_in_order: list[Observation]) -> list[Attempt]:
 
 
 def _attempt_keys(ads: list[Observation]) -> Callable[[Observation], tuple[int, int]]:
-    """Gives an ad's start date, and how many attempts ended before its own within that second.
+    """Give an ad's start date, and how many attempts ended before its own within that second.
 
     Dates are whole seconds. So an attempt that fails at once can share its start date with the next one, and only
     NumShadowStarts tells them apart.
@@ -51,7 +50,7 @@ def _attempt_keys(ads: list[Observation]) -> Callable[[Observation], tuple[int, 
 
     def attempt_key(ad: Observation) -> tuple[int, int]:
         earlier = ended_at_once.get(ad.start_time)
-        return ad.start_time or 0, sum(each < (ad.shadow_starts or 0) for each in earlier) if earlier else 0
+        return ad.start_time or 0, sum(starts < (ad.shadow_starts or 0) for starts in earlier) if earlier else 0
 
     return attempt_key
 
@@ -89,7 +88,7 @@ def runs_from_ads(ads_in_order: list[Observation]) -> list[Run]:
 
 
 def _count_between(previous: Attempt | None, attempt: Attempt) -> int:
-    """How many attempts left no ad of their own."""
+    """Return how many attempts left no ad of their own."""
     ad = attempt.best
     if previous is None:
         if ad.is_first_run:
@@ -169,6 +168,7 @@ def _derive(
         cpu_seconds=(cpu_seconds or None) if wall_seconds > CLOCK_SLACK_SECONDS or previous is None else None,
         cores=ad.cores,
         gpus=ad.gpus,
+        remote_pool=ad.remote_pool,
         basis=Basis.DERIVED,
         attempts=missing,
     )
@@ -177,7 +177,7 @@ def _derive(
         hold.give_to(run)
     if machine := following.earlier_machine(missing):
         place_on(run, machine)
-        follows_slot = [each.cores for each in ad.machines[:1]] == [ad.cores] and ad.universe not in (
+        follows_slot = [machine.cores for machine in ad.machines[:1]] == [ad.cores] and ad.universe not in (
             Universe.PARALLEL,
             Universe.SCHEDULER,
         )

@@ -1,5 +1,6 @@
 """Runs, read from a job's log events."""
 
+import re
 from bisect import bisect_left
 from collections import defaultdict
 from itertools import groupby, pairwise
@@ -13,7 +14,8 @@ from condormeter.model.runs.causes import Reason
 from condormeter.model.runs.evidence import EVENT_FACTS, Event, EventKind, JobLog, merged
 from condormeter.model.runs.outcomes import exit_outcome
 from condormeter.model.runs.sample import is_false_zero
-from condormeter.model.units import to_bytes
+from condormeter.model.runs.series import packed, point_at
+from condormeter.model.units import MIB, to_bytes
 
 _OUTCOMES = {
     EventKind.EVICT: Outcome.EVICTED,
@@ -24,7 +26,11 @@ _OUTCOMES = {
 _ENDS_A_RUN = frozenset({*_OUTCOMES, EventKind.REQUEUE, EventKind.TERMINATE})
 _ENDS_THE_JOB = {EventKind.TERMINATE: Status.COMPLETED, EventKind.ABORT: Status.REMOVED}
 _LIFTS_A_HOLD = (EventKind.RELEASE, EventKind.EXECUTE)
-_TRANSFERS = frozenset(kind for kind in EventKind if kind.is_transfer)
+_PROGRESS = frozenset(kind for kind in EventKind if kind.is_progress)
+_MAY_BE_ABOUT_MEMORY = (3, 21, 26, 34)
+"""After a hold with one of these codes, the request may have been raised."""
+_MEMORY_LIMIT = re.compile(r"memory limit of (\d{1,9}) megabytes(?:\. \D{1,30} usage: (\d{1,9}) megabytes)?")
+_UNMEASURED_SECONDS = 60
 _SAME_CAUSE_SECONDS = 5
 """A hold or a removal is logged as an eviction first, and as itself within this time."""
 _MAX_UNLOGGED_SECONDS = 600
@@ -48,7 +54,7 @@ class LoggedJob(Struct):
 
 
 def merge_events(logs: list[JobLog]) -> list[Event]:
-    """In order of time. Logs overlap, and events repeat."""
+    """Return the events of overlapping logs in order of time, each once."""
     if len(logs) == 1 and all(one.time < other.time for one, other in pairwise(logs[0].events)):
         return logs[0].events
     events = {event.identity: event for event in merged(event for log in logs for event in log.events)}
@@ -62,8 +68,8 @@ def merge_events(logs: list[JobLog]) -> list[Event]:
 
 def runs_from_events(events: list[Event]) -> LoggedJob:
     reader = _EventReader()
-    transfers = [event for event in events if event.kind in _TRANSFERS]
-    others = [event for event in events if event.kind not in _TRANSFERS] if transfers else events
+    progress = [event for event in events if event.kind in _PROGRESS]
+    others = [event for event in events if event.kind not in _PROGRESS] if progress else events
     for _, group in groupby(others, _time):
         same_second = list(group)
         # Within one second, the job's state tells what must have come last.
@@ -76,13 +82,25 @@ def runs_from_events(events: list[Event]) -> LoggedJob:
             # A termination can be logged twice, and a finished job can still be removed.
             if reader.job.final is None:
                 reader.add(event)
-    job = reader.finish()
-    _add_transfers(job.runs, transfers)
+    job = reader.finish([event for event in progress if event.kind is EventKind.MEMORY_UPDATE])
+    _add_transfers(job.runs, [event for event in progress if event.kind is not EventKind.MEMORY_UPDATE])
     return job
 
 
+def _add_memory(run: Run, updates: list[Event]) -> bool:
+    """Give a run the memory that its updates and its hold name. Return whether it has had an update."""
+    first, stop = (bisect_left(updates, time, key=_time) for time in (run.start_time, run.end_time + 1))
+    peaks = [(event.time - run.start_time, EVENT_FACTS["memory_bytes"].read(event)) for event in updates[first:stop]]
+    run.series = packed(point_at(seconds, None, peak_bytes) for seconds, peak_bytes in peaks if peak_bytes)
+    if named := _MEMORY_LIMIT.search(run.reason or ""):
+        run.allocated_memory_bytes = run.allocated_memory_bytes or int(named[1]) * MIB
+        peaks.append((0, int(named[2] or 0) * MIB))
+    run.memory_bytes = max([run.memory_bytes or 0, *(peak_bytes or 0 for _, peak_bytes in peaks)]) or None
+    return first < stop
+
+
 def _add_transfers(runs: list[Run], transfers: list[Event]) -> None:
-    """A log starts a run's clock at execution, so the input comes before the run's start."""
+    """Give runs their transfers. A log starts a run's clock at execution, so the input comes before it."""
     since_time = 0
     for run in runs if transfers else ():
         first, stop = (bisect_left(transfers, time, key=_time) for time in (since_time, run.end_time + 1))
@@ -107,12 +125,19 @@ class _EventReader:
         self.open_run: Run | None = None
         self._suspend_time: int | None = None
         self._previous: Event | None = None
+        self._without_memory_usage: set[int] = set()
+        """The end times of runs whose table leaves the memory usage blank."""
 
     def add(self, event: Event) -> None:
         job, kind = self.job, event.kind
         if kind is EventKind.STILL_RUNS and self.open_run is None:
             return
         job.last_time = event.time
+        if (
+            EVENT_FACTS["requested_memory_bytes"].read(event)
+            and getattr(event, EVENT_FACTS["memory_bytes"].field) is None
+        ):
+            self._without_memory_usage.add(event.time)
         if kind in _ENDS_A_RUN:
             self._end(event)
         elif kind is EventKind.EXECUTE:
@@ -136,16 +161,25 @@ class _EventReader:
             job.status, job.final = _ENDS_THE_JOB[kind], event
         self._previous = event
 
-    def finish(self) -> LoggedJob:
+    def finish(self, memory_updates: list[Event]) -> LoggedJob:
         runs = self.job.runs
         if (run := self.open_run) is not None:
             self.job.status = Status.RUNNING
+            self.job.last_time = max([self.job.last_time, *map(_time, memory_updates[-1:])])
             self._stop_clock(run, self.job.last_time)
-        # Older logs give a job's size only when it terminates.
+        # Only some events give a job's size and requests: in older logs, only its termination.
         sized = next((other for other in reversed(runs) if other.cores is not None), None)
+        asking = next((other for other in reversed(runs) if other.requested_memory_bytes), None)
         for run in runs:
             if run.cores is None and sized is not None:
                 run.cores, run.gpus = sized.cores, sized.gpus
+            if asking and not run.requested_memory_bytes and run.reason_code not in _MAY_BE_ABOUT_MEMORY:
+                run.requested_memory_bytes = asking.requested_memory_bytes
+            has_update = bool(memory_updates or run.reason) and _add_memory(run, memory_updates)
+            # The starter could not look into the job, as happens with containers.
+            is_unmeasured = run.end_time in self._without_memory_usage and not has_update
+            if is_unmeasured and run.cpu_seconds == 0 and (run.wall_seconds or 0) > _UNMEASURED_SECONDS:
+                run.cpu_seconds = run.system_cpu_seconds = None
             run.measure_over(run.wall_seconds)
         return self.job
 
@@ -161,6 +195,7 @@ class _EventReader:
             host=event.host,
             cores=event.cores,
             gpus=event.gpus,
+            allocated_memory_bytes=EVENT_FACTS["allocated_memory_bytes"].read(event),
             suspended_seconds=0.0,
             outcome=Outcome.RUNNING,
         )
@@ -191,13 +226,13 @@ class _EventReader:
             self.job.has_hold_ended_a_run = event.kind is EventKind.HOLD
             return
         elif just_ended and event.kind is not EventKind.TERMINATE:
-            # The schedd can log a hold or a removal before the shadow logs the eviction, which has the figures.
+            # The schedd can log a hold or a removal before the shadow logs the eviction, which has the usage.
             if runs[-1].cpu_seconds is None:
-                _read_figures(runs[-1], event)
+                _read_usage(runs[-1], event)
             return
         else:
             # No execute event. Either the log begins later, or the attempt failed before it.
-            run = Run(start_time=event.time, end_time=event.time, booked_end_time=event.time)
+            run = Run(start_time=event.time, end_time=event.time, booked_end_time=event.time, host=event.host)
             if event.kind in (EventKind.EVICT, EventKind.LOSE) and not event.user_cpu_seconds:
                 outcome = Outcome.NOT_STARTED
             runs.append(run)
@@ -206,15 +241,18 @@ class _EventReader:
         run.basis, run.outcome = Basis.MEASURED, outcome
         Reason(event.reason, event.reason_code, event.reason_subcode).give_to(run)
         run.exit_code, run.exit_signal = event.exit_code, event.exit_signal
-        _read_figures(run, event)
+        _read_usage(run, event)
 
 
-def _read_figures(run: Run, event: Event) -> None:
+def _read_usage(run: Run, event: Event) -> None:
     if event.user_cpu_seconds is not None:
         cpu_seconds = event.user_cpu_seconds + (event.system_cpu_seconds or 0)
-        if not is_false_zero(cpu_seconds, event.used_cores, run.wall_seconds):
+        # A grid job's log may have neither its execution nor its CPU time.
+        is_unreported = not cpu_seconds and run.wall_seconds is None and run.outcome != Outcome.NOT_STARTED
+        if not (is_unreported or is_false_zero(cpu_seconds, event.used_cores, run.wall_seconds)):
             run.cpu_seconds, run.system_cpu_seconds = cpu_seconds, event.system_cpu_seconds
     run.cores, run.gpus = run.cores or event.cores, run.gpus or event.gpus
     run.input_bytes, run.output_bytes = to_bytes(event.input_bytes, 1), to_bytes(event.output_bytes, 1)
     for fact in _FACTS_OF_THE_JOB if run.outcome == Outcome.NOT_STARTED else EVENT_FACTS.values():
-        setattr(run, fact.name, fact.read(event))
+        if (value := fact.read(event)) is not None:
+            setattr(run, fact.name, value)

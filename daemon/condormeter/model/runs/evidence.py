@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self, TypeVar
 
 from msgspec import Meta, Struct, defstruct, structs
 
@@ -16,10 +16,13 @@ Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Code = Annotated[int, Meta(ge=-(2**32), le=2**32)]
 Seconds = Annotated[float, Meta(ge=0, le=2**30)]
 Amount = Annotated[float, Meta(ge=0, le=1e12)]
+LAST_PROC = 2**31 - 1
 SiteValue = str | float | int | bool
 
 CLOCK_SLACK_SECONDS = 5
 """How far two of HTCondor's own readings of one moment may differ."""
+_UNNOTICED_END_SECONDS = 900
+"""Polls that only count the running jobs may take one for running this long after its end."""
 
 
 class JobStatus(IntEnum):
@@ -59,7 +62,7 @@ class Universe(IntEnum):
     VM = 13
 
 
-UNIVERSE_NAMES: dict[int | None, str] = {each: each.name.lower() for each in Universe}
+UNIVERSE_NAMES: dict[int | None, str] = {universe: universe.name.lower() for universe in Universe}
 _WITHOUT_CUMULATIVE_CPU = (Universe.LOCAL, Universe.GRID, Universe.PARALLEL, Universe.SCHEDULER)
 
 
@@ -95,7 +98,7 @@ class ReadFact(NamedTuple):
 
 
 def copy_facts(facts: Iterable[ReadFact], evidence: object, record: object) -> None:
-    """Into a record that has none of them yet."""
+    """Copy facts into a record that has none of them yet."""
     for name, attribute, field, kind, _ in facts:
         if (value := getattr(evidence, field)) or (value is not None and not attribute.zero_is_unknown):
             setattr(record, name, round(value * attribute.factor) if kind is int else value * attribute.factor)
@@ -136,7 +139,10 @@ class _Observation(Struct, array_like=True, gc=False):
     submit_time: Time | None = None
     seen_time: Time | None = None
     asked_time: Time | None = None
-    """For a job off its slot: when the queue showed it so. Its `seen_time` is when it got that status."""
+    """When the queue showed this very ad, if `seen_time` is another time.
+
+    Off a slot, `seen_time` is when the job got its status. On a slot, it may be that of a later poll without news.
+    """
     last_status: Annotated[Count | None, Copied("LastJobStatus")] = None
     status_time: Annotated[Time | None, Copied("EnteredCurrentStatus")] = None
     universe: Annotated[Count | None, Copied("JobUniverse")] = None
@@ -207,11 +213,44 @@ class _Observation(Struct, array_like=True, gc=False):
     job_type: str | None = None
     tags: dict[str, str] | None = None
     fields: dict[str, SiteValue] | None = None
+    submitted_procs: Annotated[Count | None, Copied("TotalSubmitProcs")] = None
+    """The schedd gives this to every job that it accepts, and no owner can change it."""
+    arrived_after_time: Time | None = None
+    """A poll at that time found that the schedd did not have the job yet."""
+    doubt: str | None = None
+    remote_pool: str | None = None
+    polled_since_time: Time | None = None
+    polled_until_time: Time | None = None
+    """Between these two, polls of the schedd followed each other closely."""
+    series: bytes | None = None
+    """The run's earlier samples, in the last ad that polls saw of it."""
 
     @property
     def identity(self) -> tuple[object, ...]:
         """Two observations of one job with the same identity are readings of the same ad."""
-        return self.source, self.status, self.start_time, self.seen_time, self.shadow_start_time
+        return self.source, self.status, self.start_time, self.seen_time, self.shadow_start_time, self.schedd
+
+    def confirmed_at(self, poll_time: int | None) -> Self:
+        """Date the ad of a job on a slot at a later poll, which had no news of it."""
+        return structs.replace(self, asked_time=self.seen_time, seen_time=max(self.seen_time or 0, poll_time or 0))
+
+    @property
+    def claimed_schedd(self) -> str:
+        """`schedd` is the one that answered. A job keeps the name that its schedd had when it was submitted."""
+        return self.global_id.rsplit("#", 2)[0]
+
+    @property
+    def witnessed_time(self) -> int:
+        """The last moment at which the ad was surely true."""
+        if self.is_stopped or not (self.asked_time or self.source is Source.LAST_SEEN):
+            return self.seen_time or 0
+        return max(self.asked_time or 0, (self.seen_time or 0) - _UNNOTICED_END_SECONDS)
+
+    @property
+    def has_slot_size(self) -> bool:
+        """Whether its cores are surely those of its present run's slot, and no request or left-over."""
+        is_matched = bool(self.machines) and self.machines[0].cores == self.cores
+        return self.universe == Universe.LOCAL or (is_matched and bool(self.execute_time) and not self.awaits_execution)
 
     @property
     def queued_time(self) -> int:
@@ -246,7 +285,7 @@ class _Observation(Struct, array_like=True, gc=False):
 
     @property
     def total_cpu_seconds(self) -> float | None:
-        """CPU of all runs, where HTCondor's figure can be trusted: a reconnect adds the same CPU twice."""
+        """CPU of all runs, where HTCondor's total can be trusted: a reconnect adds the same CPU twice."""
         if self.total_user_cpu_seconds is None or self.reconnects or self.universe in _WITHOUT_CUMULATIVE_CPU:
             return None
         return self.total_user_cpu_seconds + (self.total_system_cpu_seconds or 0)
@@ -261,7 +300,7 @@ class _Observation(Struct, array_like=True, gc=False):
 
     @property
     def awaits_execution(self) -> bool:
-        """Whether the execute time is an earlier run's, and the CPU figures with it."""
+        """Whether the execute time is an earlier run's, and the CPU times with it."""
         return self.execute_time is not None and self.execute_time < (self.start_time or 0)
 
 
@@ -283,9 +322,11 @@ class EventKind(IntEnum):
     INPUT_ENDS = 13
     OUTPUT_STARTS = 14
     OUTPUT_ENDS = 15
+    MEMORY_UPDATE = 16
 
     @property
-    def is_transfer(self) -> bool:
+    def is_progress(self) -> bool:
+        """Whether it only tells how a run goes, and changes no job's state."""
         return self >= EventKind.INPUT_STARTS
 
 
@@ -334,6 +375,11 @@ class JobLog(Struct, array_like=True, gc=False):
     dagman_id: int | None = None
     counted_elsewhere: bool = False
     is_dagman: bool = False
+    zone: str | None = None
+    """In which its dates were read. It is empty if they name their own."""
+    is_dated_late: bool = False
+    """An old dagman.out has the time at which DAGMan read an event, and not the event's own."""
+    is_parallel: bool = False
 
     @property
     def submit_time(self) -> int | None:
@@ -353,7 +399,7 @@ class EarlierRuns(Struct, frozen=True):
 
     before_time: int
     totals: dict[str, Any]
-    """The job's figures over the runs that began before that time."""
+    """The job's totals over the runs that began before that time."""
 
 
 class Evidence(Struct, array_like=True):
@@ -374,7 +420,7 @@ class Evidence(Struct, array_like=True):
     @property
     def schedd(self) -> str | None:
         if self.observations:
-            return self.observations[0].schedd
+            return schedd_of(self.observations)
         return min((part.schedd for part in self._parts() if part.schedd), default=None)
 
     def _parts(self) -> Iterator[Observation | JobLog | Run | Job]:
@@ -384,7 +430,7 @@ class Evidence(Struct, array_like=True):
         yield from filter(None, [self.restored_job])
 
     def absorb(self, other: "Evidence") -> bool:
-        """Returns whether anything was new."""
+        """Add other evidence of the same job, and return whether anything was new."""
         before = structs.astuple(self)
         if other.observations:
             self.observations = merged([*self.observations, *other.observations])
@@ -397,18 +443,37 @@ class Evidence(Struct, array_like=True):
         return structs.astuple(self) != before
 
 
+def first_doubt(ads: list[Observation]) -> str | None:
+    for ad in ads:
+        if ad.doubt:
+            return ad.doubt
+    return None
+
+
+def schedd_names(ads: list[Observation]) -> set[str]:
+    return {name for ad in ads for name in (ad.schedd, ad.claimed_schedd)}
+
+
+def schedd_of(ads: list[Observation]) -> str:
+    """Return the schedd that answered. A job that was on record before a renaming keeps the old name."""
+    if not (answers := [ad for ad in ads if ad.schedd != ad.claimed_schedd]):
+        return min(ad.schedd for ad in ads)
+    is_renamed = not any(ad.doubt or ad.arrived_after_time for ad in answers)
+    return min(ad.schedd for ad in (is_renamed and [ad for ad in ads if ad.schedd == ad.claimed_schedd]) or answers)
+
+
 Mergeable = TypeVar("Mergeable", Observation, Event, JobLog)
 _FOLLOW_THE_SETTINGS = ("cores", "machines", "job_type")
 
 
 def merged(readings: Iterable[Mergeable]) -> list[Mergeable]:
-    """Readings with the same identity become one, field by field."""
+    """Join readings with the same identity into one, field by field."""
     by_identity: dict[object, Mergeable] = {}
     for reading in readings:
         known = by_identity.setdefault(reading.identity, reading)
         if known is not reading and known != reading:
             fields = zip(known.__struct_fields__, structs.astuple(known), structs.astuple(reading), strict=True)
-            by_identity[reading.identity] = type(known)(*(_merged_field(*each, reading) for each in fields))
+            by_identity[reading.identity] = type(known)(*(_merged_field(*field, reading) for field in fields))
     return list(by_identity.values())
 
 
@@ -424,6 +489,8 @@ def _merged_field(name: str, known: Any, new: Any, reading: object) -> Any:
     # These differ between two readings of an ad when a setting has changed, and the present setting should win.
     if name in _FOLLOW_THE_SETTINGS and isinstance(reading, _Observation):
         return new
+    if name in ("arrived_after_time", "polled_since_time", "polled_until_time"):
+        return min(known, new)
     # Any rule would do that ignores the order of arrival. Counters and peaks only rise.
     return max(known, new)
 

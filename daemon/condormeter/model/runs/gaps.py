@@ -43,7 +43,7 @@ class Gap(Struct, frozen=True):
         return f"{iso_time(self.after_time)} to {before}" if self.after_time else f"everything before {before}"
 
     @property
-    def cure(self) -> str:
+    def fix(self) -> str:
         size_setting = "MAX_HISTORY_LOG" if self.kind == HistoryKind.HISTORY else "MAX_EPOCH_HISTORY_LOG"
         return _CURES[self.cause].format(size_setting=size_setting)
 

@@ -4,10 +4,12 @@ Ids repeat across schedds and over the years, and a log has no GlobalJobId, so i
 """
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import NamedTuple
 
 from msgspec import structs
 
+from condormeter.model.facts import Job, Run
 from condormeter.model.runs.chain import in_time_order
 from condormeter.model.runs.events import merge_events
 from condormeter.model.runs.evidence import EventKind, Evidence, JobLog, Observation
@@ -23,7 +25,10 @@ _END_SLACK_SECONDS = 60
 class _Span(NamedTuple):
     """What a piece of evidence says about when the job was in the queue."""
 
-    schedd: str | None
+    schedds: frozenset[str]
+    """A renamed schedd has two names."""
+    owner: str | None
+    """Unless only a log names it."""
     submit_times: tuple[int, ...]
     """With late materialization there are two: the cluster's, and the job's own."""
     first_time: int
@@ -32,7 +37,7 @@ class _Span(NamedTuple):
 
 
 def _zone_error_seconds(logged_time: int, true_times: Sequence[int]) -> int | None:
-    """How far ahead a log was read: 0, or just what a wrong time zone would add. None if the times do not fit."""
+    """Return how far ahead a log was read: 0, or what a wrong time zone adds. None if the times do not fit."""
     errors = [round((logged_time - time) / _ZONE_STEP_SECONDS) * _ZONE_STEP_SECONDS for time in true_times]
     fitting = (
         error
@@ -57,17 +62,23 @@ def in_right_zone(log: JobLog, ads: list[Observation], submit_time: int | None) 
 
     if agreeing_events(0) > agreeing_events(error_seconds):
         return log
-    return structs.replace(log, events=[structs.replace(each, time=each.time - error_seconds) for each in log.events])
+    return structs.replace(
+        log, events=[structs.replace(event, time=event.time - error_seconds) for event in log.events]
+    )
 
 
 def is_same_job(one: Evidence, other: Evidence) -> bool:
     if one.observations and other.observations:
-        return one.observations[0].global_id == other.observations[0].global_id
+        return _are_of_one_job(one.observations, other.observations)
     first, second = _span(one), _span(other)
-    if first.schedd and second.schedd and first.schedd != second.schedd:
+    if first.schedds and second.schedds and first.schedds.isdisjoint(second.schedds):
+        return False
+    if first.owner and second.owner and first.owner != second.owner:
         return False
     shift = _shift_seconds(first, second)
     if shift and not (one.logs or other.logs):  # Only a log can have been read in the wrong time zone.
+        return False
+    if not (one.observations or other.observations) and _are_two_submissions(one.logs, other.logs):
         return False
     if first.has_ended and second.has_ended:
         apart_seconds = second.last_time - first.last_time
@@ -89,8 +100,34 @@ def is_same_job(one: Evidence, other: Evidence) -> bool:
     return later.first_time - earlier.last_time <= _MAX_SILENCE_SECONDS
 
 
+def _are_two_submissions(ones: list[JobLog], others: list[JobLog]) -> bool:
+    """Tell two submissions apart. One event is in all of a job's logs, and differs only by their time zones."""
+    pairs = [(one, other) for one in ones if one.submit_time for other in others if other.submit_time]
+    return bool(pairs) and not any(starmap(_is_one_submission, pairs))
+
+
+def _is_one_submission(one: JobLog, other: JobLog) -> bool:
+    apart_seconds = (one.submit_time or 0) - (other.submit_time or 0)
+    if one.zone != other.zone or one.zone is None:
+        apart_seconds -= _zone_error_seconds(one.submit_time or 0, [other.submit_time or 0]) or 0
+    return abs(apart_seconds) <= (_NEAR_SECONDS if one.is_dated_late or other.is_dated_late else _EXACT_SECONDS)
+
+
+def _are_of_one_job(ones: list[Observation], others: list[Observation]) -> bool:
+    """Tell whether ads are of one job. Only the owner is fixed, so any one of several other marks will do."""
+    if (ones[0].global_id, ones[0].owner) == (others[0].global_id, others[0].owner):
+        return True
+
+    def share(name: str) -> bool:
+        return bool({getattr(ad, name) for ad in ones} & {getattr(ad, name) for ad in others} - {None})
+
+    if ones[0].owner and others[0].owner and not share("owner"):
+        return False
+    return share("global_id") or (share("schedd") and (share("submit_time") or share("start_time")))
+
+
 def closest(rivals: list[Evidence], evidence: Evidence) -> int | None:
-    """The index of the only rival whose submission and end both agree to the second or two."""
+    """Return the index of the only rival whose submission and end both agree to the second or two."""
     own = _span(evidence)
 
     def agrees(span: _Span) -> bool:
@@ -103,7 +140,7 @@ def closest(rivals: list[Evidence], evidence: Evidence) -> int | None:
 
 
 def _shift_seconds(first: _Span, second: _Span) -> int | None:
-    """By how much the second one's times are ahead, or None if they cannot have been submitted together."""
+    """Return how far the second one's times are ahead, or None if they were not submitted together."""
     if not first.submit_times or not second.submit_times:
         return 0
     errors = (_zone_error_seconds(time, first.submit_times) for time in second.submit_times)
@@ -115,19 +152,21 @@ def _submit_times(ad: Observation) -> tuple[int, ...]:
 
 
 def _span(evidence: Evidence) -> _Span:
-    schedd, job = evidence.schedd, evidence.restored_job
+    job, names = evidence.restored_job, [evidence.schedd, *(ad.claimed_schedd for ad in evidence.observations[:1])]
+    owned: list[Observation | Run | Job] = [*evidence.observations, *evidence.restored_runs, *filter(None, [job])]
+    whose = frozenset(filter(None, names)), owned[0].owner if owned else None
     if evidence.observations:
         ad = in_time_order(evidence.observations)[-1]
         last_time = ad.completion_time or ad.seen_time or ad.submit_time or 0
-        return _Span(schedd, _submit_times(ad), ad.submit_time or last_time, last_time, ad.is_final)
+        return _Span(*whose, _submit_times(ad), ad.submit_time or last_time, last_time, ad.is_final)
     if job is not None:
         return _Span(
-            schedd, (job.submit_time,) if job.submit_time else (), job.submit_time or job.end_time, job.end_time, True
+            *whose, (job.submit_time,) if job.submit_time else (), job.submit_time or job.end_time, job.end_time, True
         )
     if not evidence.logs:
         times = [time for run in evidence.restored_runs for time in (run.start_time, run.end_time)]
-        return _Span(schedd, (), min(times), max(times), False)
+        return _Span(*whose, (), min(times), max(times), False)
     events = [event for event in merge_events(evidence.logs) if event.kind is not EventKind.STILL_RUNS]
     submit_times = tuple(event.time for event in events if event.kind is EventKind.SUBMIT)[:1]
     final = next((event for event in events if event.kind in (EventKind.TERMINATE, EventKind.ABORT)), None)
-    return _Span(schedd, submit_times, events[0].time, (final or events[-1]).time, final is not None)
+    return _Span(*whose, submit_times, events[0].time, (final or events[-1]).time, final is not None)

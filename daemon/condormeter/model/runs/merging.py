@@ -18,7 +18,7 @@ _start_time = attrgetter("start_time")
 
 
 def merge_runs(own: list[Run], others: list[Run], improve: Callable[[Run, Run], None]) -> list[Run]:
-    """Both lists are in order of time. `improve` gets a run of our own, and the other source's version of it."""
+    """Join two lists in order of time. `improve` gets a run of our own, and the other source's version."""
     unmatched = list(others)
     for run in own:
         if run.basis != Basis.DERIVED and (index := _find(run, unmatched)) is not None:
@@ -42,7 +42,7 @@ def merge_runs(own: list[Run], others: list[Run], improve: Callable[[Run, Run], 
 
 
 def _find(run: Run, others: list[Run]) -> int | None:
-    """A log starts the clock at execution, so a logged run begins within the ad's. The longest overlap wins."""
+    """Find the logged run that overlaps longest. A log starts the clock at execution, so later than the ad."""
     first = bisect_left(others, run.start_time - _SLACK_SECONDS, key=_start_time)
     stop = bisect_right(others, run.end_time + _SLACK_SECONDS, key=_start_time)
     if run.basis == Basis.OBSERVED and run.booked_end_time is None:
@@ -61,10 +61,11 @@ def _can_be_same(run: Run, other: Run) -> bool:
 
 
 def improve_from_log(run: Run, logged: Run) -> None:
-    """An ad's record of a run's end beats the log's, which beats polls."""
+    """Take from the log what it knows better. An ad's record of the end beats the log's, which beats polls."""
     for name in _MAY_BE_IN_LOGS_ALONE:
         if getattr(logged, name) is not None and (run.basis == Basis.OBSERVED or getattr(run, name) is None):
             setattr(run, name, getattr(logged, name))
+    run.series = run.series or logged.series
     has_better_code = is_hold_code(logged.reason_code) and not is_hold_code(run.reason_code)
     is_better = has_better_code or (logged.reason_code and not run.reason_code) or not run.reason
     if logged.basis == Basis.MEASURED and (
@@ -84,7 +85,7 @@ def improve_from_log(run: Run, logged: Run) -> None:
 
 
 def _split_derived(derived: Run, known: list[Run]) -> list[Run]:
-    """Known runs take their share out of a derived one, and its machine with them."""
+    """Take the known runs' share out of a derived one, and its machine with them."""
     known = [run for run in known if run.wall_seconds is not None or run.outcome == Outcome.NOT_STARTED]
     if not known:
         return [derived]

@@ -25,13 +25,13 @@ def never_executed(ad: Observation) -> bool:
 
 
 def was_held_on_exit(ad: Observation) -> bool:
-    """By on_exit_hold. A periodic hold has the same code, but it vacates the run, and any exit code is stale."""
+    """Tell whether on_exit_hold held it. A periodic hold has the same code, but it vacates the run."""
     was_vacated = ad.vacate_code or (ad.vacate_time or 0) > (ad.start_time or 0)
     return ad.hold_code in _EXIT_POLICY_HOLD_CODES and not was_vacated
 
 
 def recorded_outcome(epoch: Observation | None, stopped: Observation | None, following: Observation | None) -> Outcome:
-    """From the shadow's epoch record, the first ad after the run, or both. `following` is of the next known run."""
+    """Judge by the epoch record, the first ad after the run, or both. `following` is of the next run."""
     ad = epoch or stopped
     assert ad is not None
     if never_executed(ad):
@@ -72,7 +72,7 @@ def last_hold(ad: Observation) -> Reason:
 def recorded_reason(
     outcome: Outcome, epoch: Observation | None, stopped: Observation | None, following: Observation | None
 ) -> Reason:
-    """When the schedd holds a job, the shadow only learns that its claim was deactivated. The hold's own words win."""
+    """Return why a run ended. A hold's own words win, as the shadow only learns that its claim has ended."""
     ad = epoch or stopped
     assert ad is not None
     vacate = Reason(ad.reason or (stopped.reason if stopped else None), ad.vacate_code, ad.vacate_subcode)
@@ -95,7 +95,7 @@ def recorded_reason(
 
 
 def hold_between(earlier: Observation | None, later: Observation) -> Reason | None:
-    """If the job was held just once between two of its runs. A later ad may be of a hold of its own."""
+    """Return the reason if the job was held just once between two runs. A later ad may be of another hold."""
     if (later.holds or 0) != ((earlier.holds or 0) if earlier else 0) + 1 or later.hold_code is not None:
         return None
     is_own = later.is_stopped and later.last_status == JobStatus.HELD
@@ -111,12 +111,12 @@ def _has_hold_code(ad: Observation) -> bool:
 
 
 def _was_requeued(epoch: Observation | None, later: Observation | None) -> bool:
-    """The schedd may answer a hold code by letting the job run again. A later ad then counts no further hold."""
+    """Tell whether the schedd answered a hold code by letting the job run again, and counted no hold."""
     return later is not None and (later.holds or 0) <= ((epoch.holds or 0) if epoch and not epoch.hold_code else 0)
 
 
 def inferred_outcome(last_seen: Observation, next_run: Observation) -> Outcome:
-    """For a run that ended between two polls, from what it left behind in the next run's ad."""
+    """Judge a run that ended between two polls by what it left behind in the next run's ad."""
     # Once the next run has ended too, a vacate time at its very start may be its own.
     latest_time = (next_run.start_time or 0) - (1 if next_run.source is Source.EPOCH or next_run.is_stopped else 0)
     if _failed_to_start(last_seen, next_run, latest_time):

@@ -1,12 +1,12 @@
-"""Decide whether a CPU figure can be believed, whether it belongs to this run, and when it was taken."""
+"""Decide whether a CPU time can be believed, whether it belongs to this run, and when it was taken."""
 
 from msgspec import Struct
 
 from condormeter.model.runs.evidence import AD_FACTS, CLOCK_SLACK_SECONDS, JobStatus, Observation, Universe
 
 DEFAULT_UPDATE_SECONDS = 1200
-"""With HTCondor's default timers, 300 s and 900 s, a CPU figure reaches the queue within this time."""
-_MOST_CORES_OF_A_MACHINE = 2048
+"""With HTCondor's default timers, 300 s and 900 s, a CPU sample reaches the queue within this time."""
+MOST_CORES_OF_A_MACHINE = 2048
 _BUSY_SECONDS = 60
 
 
@@ -21,17 +21,17 @@ class Sample(Struct, array_like=True, frozen=True, gc=False):
 
 
 def is_possible_cpu(cpu_seconds: float, wall_seconds: float, cores: float | None) -> bool:
-    """A job can take more cores than it holds, but not more than any machine has."""
-    return cpu_seconds <= (wall_seconds + CLOCK_SLACK_SECONDS) * (_MOST_CORES_OF_A_MACHINE + (cores or 0))
+    """Tell whether any machine could deliver so much. A job can take more cores than it is allocated."""
+    return cpu_seconds <= (wall_seconds + CLOCK_SLACK_SECONDS) * (MOST_CORES_OF_A_MACHINE + (cores or 0))
 
 
 def is_false_zero(cpu_seconds: float | None, used_cores: float | None, wall_seconds: float | None) -> bool:
-    """Whether HTCondor gives no CPU time, and yet saw the job keep its cores busy."""
+    """Tell whether HTCondor gives no CPU time, and yet saw the job keep its cores busy."""
     return cpu_seconds == 0 and (used_cores or 0) >= 0.1 and (used_cores or 0) * (wall_seconds or 0) >= _BUSY_SECONDS
 
 
 def suspended_until(ad: Observation, time: float, suspended_before_seconds: float | None) -> float | None:
-    """This run's suspensions. HTCondor's total covers all runs, and lacks a suspension that is still open."""
+    """Return this run's suspensions. HTCondor's total covers all runs, and lacks one that is still open."""
     if suspended_before_seconds is None:
         return None
     open_seconds = max(0.0, time - ad.suspend_time) if ad.suspend_time and ad.status == JobStatus.SUSPENDED else 0
@@ -39,12 +39,12 @@ def suspended_until(ad: Observation, time: float, suspended_before_seconds: floa
 
 
 def starter_clock(ad: Observation) -> float | None:
-    """Docker jobs have none. A value in their ad was left by an earlier run."""
+    """Return the run's age at its latest report. Docker jobs have none, whatever an earlier run has left."""
     return None if ad.is_docker else ad.starter_seconds
 
 
 def reports_cpu_without_clock(ad: Observation) -> bool:
-    """Whether a starter reports on this run. Only then does a figure that stands still mean that no CPU is used."""
+    """Tell whether a starter reports. Only then does a CPU time that stands still mean that no CPU is used."""
     has_reported = ad.is_docker or bool(ad.cpu_seconds) or AD_FACTS["memory_bytes"].read(ad) is not None
     return starter_clock(ad) is None and ad.universe == Universe.VANILLA and has_reported
 
@@ -65,7 +65,7 @@ def read_sample(
     age_seconds = ad.seen_time - began
     elapsed_seconds = starter_clock(ad)
     if elapsed_seconds is None:
-        # Docker, VM and grid jobs have no starter clock. Only in an old run is the figure's age a small error.
+        # Docker, VM and grid jobs have no starter clock. Only in an old run is the sample's age a small error.
         if age_seconds < update_seconds:
             return None
         # A new shadow zeroes the CPU, and it stays 0 until the next report has come through.

@@ -5,17 +5,14 @@ import time
 
 from msgspec import Struct
 
-from condormeter.ledger.continuity import declare_unbroken
-from condormeter.ledger.database import Ledger
-from condormeter.ledger.outbox import waiting_records
-from condormeter.ledger.refusals import count_refused
-from condormeter.ledger.spool import DROPPED_ITEMS, waiting_in_spool
+from condormeter.ledger.database import Ledger, StateColumn
+from condormeter.ledger.opening import UNBROKEN_SINCE
+from condormeter.ledger.outbox import DROPPED_ITEMS, count_refused, waiting_in_spool, waiting_records
 from condormeter.model.readings import Backlog
 from condormeter.text import iso_time
 
 OUTPUT = "influx"
 """The ledger keeps this output's cursors and stamps under this name."""
-WITHHELD = "withheld_sums"
 
 
 class Withheld(Struct):
@@ -29,7 +26,7 @@ class Withheld(Struct):
 
     @property
     def message(self) -> str:
-        cure = (
+        fix = (
             "They are sent once InfluxDB answers that query"
             if self.may_pass
             else "Let the token read the bucket. Or, if InfluxDB has no jobs that the ledger lacks, run "
@@ -39,19 +36,18 @@ class Withheld(Struct):
         return (
             f"hourly and daily sums that begin before {iso_time(self.until_time)} are incomplete in InfluxDB "
             f"({self.sums:,} not sent). The ledger was new or restored at that time, so it may know less than "
-            f"InfluxDB, which could not be read: {reason}. {cure}"
+            f"InfluxDB, which could not be read: {reason}. {fix}"
         )
 
 
-def withheld_sums(ledger: Ledger) -> Withheld:
-    return ledger.get(WITHHELD, Withheld, Withheld())
+WITHHELD = StateColumn("influx_state", "withheld", Withheld, Withheld())
 
 
 def trust_the_ledger(ledger: Ledger) -> None:
-    """The administrator vouches that InfluxDB has nothing which the ledger lacks."""
+    """Note that the administrator vouches that InfluxDB has nothing which the ledger lacks."""
     with ledger.transaction():
-        declare_unbroken(ledger)
-        ledger.put(WITHHELD, Withheld())
+        UNBROKEN_SINCE.put(ledger, 0)
+        WITHHELD.put(ledger, Withheld())
 
 
 def backlog(ledger: Ledger) -> Backlog:
@@ -61,6 +57,6 @@ def backlog(ledger: Ledger) -> Backlog:
         backlog_points=records + spooled,
         backlog_age_seconds=max(0, time.time() - oldest_time) if oldest_time else 0,
         refused_points=count_refused(ledger, is_expired=False)[0],
-        dropped_points=ledger.get(DROPPED_ITEMS, int, 0),
-        withheld_sums=withheld_sums(ledger).sums,
+        dropped_points=DROPPED_ITEMS.get(ledger),
+        withheld_sums=WITHHELD.get(ledger).sums,
     )

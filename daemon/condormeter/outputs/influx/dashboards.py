@@ -8,7 +8,8 @@ from importlib.resources import files
 import msgspec
 from msgspec import Struct
 
-from condormeter.outputs.influx.client import Influx, InfluxQueryError, InfluxUnreadableError
+from condormeter.outputs.influx.lines import Influx
+from condormeter.sources.influx.connection import InfluxQueryError, InfluxUnreadableError
 
 _MOST_INTERVALS = 500
 
@@ -23,7 +24,7 @@ class DashboardQuery(Struct):
 
 
 def shipped_queries() -> list[DashboardQuery]:
-    """`make generated` writes them, along with the dashboards."""
+    """Load the queries that `make generated` writes along with the dashboards."""
     return msgspec.json.decode(
         files(__package__).joinpath("dashboard_queries.json").read_bytes(), type=list[DashboardQuery]
     )
@@ -32,7 +33,7 @@ def shipped_queries() -> list[DashboardQuery]:
 def expand(
     query: str, first_time: float, last_time: float, interval_seconds: int, variables: Mapping[str, str] = {}
 ) -> str:
-    """A drop-down that is not among `variables` stands at All."""
+    """Fill in Grafana's variables. A drop-down that is not among `variables` stands at All."""
     patterns = {"job": ""} | {name: re.escape(value) for name, value in variables.items()}
     query = re.sub(r"\$\{(\w+):regex\}", lambda found: patterns.get(found[1], ".*"), query)
     query = query.replace("${rollup}", variables.get("rollup", "daily"))
@@ -41,14 +42,14 @@ def expand(
 
 
 def try_queries(influx: Influx) -> Iterator[tuple[str, str | None]]:
-    """The place of each query, and its error if it fails over its dashboard's default range."""
+    """Yield the place of each query, and its error if it fails over its dashboard's default range."""
     settings, now = influx.settings, time.time()
-    for each in shipped_queries():
-        interval_seconds = max(1, each.least_interval_seconds, each.range_seconds // _MOST_INTERVALS)
-        bucket = (settings.samples_bucket if each.reads_samples else None) or settings.bucket
+    for shipped in shipped_queries():
+        interval_seconds = max(1, shipped.least_interval_seconds, shipped.range_seconds // _MOST_INTERVALS)
+        bucket = (settings.samples_bucket if shipped.reads_samples else None) or settings.bucket
         try:
-            influx.query(bucket, expand(each.query, now - each.range_seconds, now, interval_seconds))
+            influx.query(bucket, expand(shipped.query, now - shipped.range_seconds, now, interval_seconds))
         except (InfluxQueryError, InfluxUnreadableError) as error:
-            yield each.place, str(error)
+            yield shipped.place, str(error)
         else:
-            yield each.place, None
+            yield shipped.place, None

@@ -7,59 +7,68 @@ version of a point never overtakes a newer one.
 import gzip
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
 
 import structlog
 
-from condormeter.ledger.continuity import offering
 from condormeter.ledger.database import Ledger
-from condormeter.ledger.locks import locked
+from condormeter.ledger.directory import locked
+from condormeter.ledger.opening import offering
 from condormeter.ledger.outbox import (
+    RefusedItem,
+    add_to_spool,
     delivered_id,
+    forget_refusals,
+    last_refused_ids,
     mark_delivered,
+    oldest_in_spool,
     open_cursors,
     present_ids,
     ready_records,
     records_by_key,
+    refused_bodies,
+    remove_from_spool,
     save_keys,
+    set_aside,
 )
-from condormeter.ledger.refusals import RefusedItem, forget_refusals, last_refused_ids, refused_bodies, set_aside
-from condormeter.ledger.spool import oldest_in_spool, remove_from_spool
-from condormeter.ledger.tables import JOBS, RUNS, RecordTable, StoredRecord
-from condormeter.model.units import END_OF_TIME
+from condormeter.ledger.tables import RECORD_TABLES, RecordTable, StoredRecord
+from condormeter.model.readings import Reading
+from condormeter.model.running.jobs import RunningJob, snapshot
+from condormeter.model.units import END_OF_TIME, MIB
 from condormeter.outputs.influx.backlog import OUTPUT
-from condormeter.outputs.influx.client import Influx, Refusal
-from condormeter.outputs.influx.lines import BATCH_LINES, compress, identify
-from condormeter.outputs.influx.points import Points, natural_stamp_ns
+from condormeter.outputs.influx.lines import BATCH_LINES, Influx, Refusal, compress, identify
+from condormeter.outputs.influx.points import Points, Sampling, natural_stamp_ns
 from condormeter.settings.sections import Settings
+from condormeter.sources.influx.records import Series, series_of
 
 log = structlog.get_logger()
 _MERGED_LINES = 2000
-_TABLES: tuple[RecordTable[Any], ...] = (RUNS, JOBS)
 
 
 class Delivery:
     def __init__(self, ledger: Ledger, settings: Settings) -> None:
         self.ledger, self.settings = ledger, settings
-        self.influx, self.points = Influx(settings.influx), Points(settings.attributes.names)
+        self.influx, self.points = Influx(settings.influx), Points(settings.attributes.types)
         self.counts = Counter[str]()
         """Points that were `sent`, and those of them that were `refused` or had `expired`."""
         self._counting = threading.Lock()
 
     def send_records(self) -> bool:
-        """One batch of each kind that goes to the main bucket. Returns whether there was any."""
+        """Send one batch of each kind that goes to the main bucket. Return whether there was any."""
         open_cursors(self.ledger, OUTPUT)
         was_spooled = self.send_spooled(is_sample=False)
+        ledger = self.ledger
+        tables = [table for table in RECORD_TABLES if delivered_id(ledger, OUTPUT, table) < ledger.last_id(table.name)]
         # One batch is made while the server works on the other.
-        with ThreadPoolExecutor(len(_TABLES)) as threads:
-            return any(list(threads.map(self._send_next, _TABLES))) or was_spooled
+        with ThreadPoolExecutor(len(RECORD_TABLES)) as threads:
+            return any(list(threads.map(self._send_next, tables))) or was_spooled
 
     def catch_up(self) -> None:
         """Send the runs and jobs that are ready now. Those that come meanwhile may have to wait."""
-        last_ids = [(table, self.ledger.last_id(table.name)) for table in _TABLES]
+        last_ids = [(table, self.ledger.last_id(table.name)) for table in RECORD_TABLES]
         while self.send_records():
             if all(delivered_id(self.ledger, OUTPUT, table) >= last_id for table, last_id in last_ids):
                 return
@@ -70,15 +79,15 @@ class Delivery:
             if (batch := oldest_in_spool(self.ledger, _MERGED_LINES, is_sample=is_sample)) is None:
                 return False
             last_id, bodies = batch
-            body = bodies[0] if len(bodies) == 1 else compress([gzip.decompress(each).decode() for each in bodies])
+            body = bodies[0] if len(bodies) == 1 else compress([gzip.decompress(body).decode() for body in bodies])
             refusals = self.influx.write(self._bucket(stream), body)
             with self.ledger.transaction():
                 self._note_answer(stream, remove_from_spool(self.ledger, last_id, is_sample=is_sample), refusals)
         return True
 
     def resend_records(self, since_time: int, until_time: int) -> None:
-        """Byte for byte. No cursor moves, as this may be another bucket than the daemon's."""
-        for table in _TABLES:
+        """Send records again, byte for byte. No cursor moves, as this may be another bucket than the daemon's."""
+        for table in RECORD_TABLES:
             last_id: int | None = 0
             while last_id is not None:
                 with self.turn(table.name):
@@ -111,7 +120,7 @@ class Delivery:
         return last_id is not None
 
     def _send_batch(self, table: RecordTable[Any], after_id: int, end_times: tuple[int, int]) -> int | None:
-        """Returns the id of its last row."""
+        """Send one batch, and return the id of its last row."""
         with self.ledger.alone(), self.ledger.snapshot() as reader:
             batch = ready_records(reader, OUTPUT, table, after_id, BATCH_LINES, end_times)
         if not batch:
@@ -131,19 +140,16 @@ class Delivery:
         return last_id
 
     def _choose_stamps(self, table: RecordTable[Any], rows: list[StoredRecord[Any]]) -> dict[int, int]:
-        """By row id. Where two records would be one point, the later moves on by a nanosecond."""
+        """Return a stamp for each row id. Where two records would be one point, the later moves on by 1 ns."""
 
-        def points_at(stamps_ns: Iterable[int]) -> set[tuple[int, str]]:
-            return {
-                (key, self.points.series(row.record))
-                for key, row in records_by_key(self.ledger, OUTPUT, table, stamps_ns)
-            }
+        def points_at(stamps_ns: Iterable[int]) -> set[tuple[int, Series]]:
+            return {(key, series_of(row.record)) for key, row in records_by_key(self.ledger, OUTPUT, table, stamps_ns)}
 
         stamps_ns = {row.id: natural_stamp_ns(row.record) for row in rows}
         taken = points_at(stamps_ns.values())
         if taken or len(set(stamps_ns.values())) < len(rows):
             for row in rows:
-                while (point := (stamps_ns[row.id], self.points.series(row.record))) in taken:
+                while (point := (stamps_ns[row.id], series_of(row.record))) in taken:
                     stamps_ns[row.id] += 1
                     taken |= points_at([stamps_ns[row.id]])
                 taken.add(point)
@@ -161,11 +167,34 @@ class Delivery:
         if items:
             set_aside(self.ledger, stream, items)
         if faults:
-            cure = "Mend the cause, then run `condormeter resend --refused`"
-            log.warning("influx.points_refused", points=len(faults), reason=faults[0].reason, cure=cure)
+            fix = "Mend the cause, then run `condormeter resend --refused`"
+            log.warning("influx.points_refused", points=len(faults), reason=faults[0].reason, fix=fix)
         if len(items) > len(faults):
             log.info(
                 "influx.points_too_old",
                 points=len(items) - len(faults),
                 reason="they are older than the bucket's retention",
             )
+
+
+class Spooler:
+    def __init__(self, ledger: Ledger, settings: Settings, on_spooled: Callable[[], None]) -> None:
+        self.ledger, self.on_spooled = ledger, on_spooled
+        self._limit_bytes, self._energy = settings.influx.buffer_mib * MIB, settings.reconciling.energy
+        self._points = Points(settings.attributes.types)
+        self._plain_points = Points()
+
+    def add_readings(self, readings: list[Reading]) -> None:
+        # Readings carry nothing of the site's, so none of their fields has to give way.
+        self._add(self._plain_points.reading_lines(readings), is_sample=False)
+
+    def add_sample(self, sample: Sampling, jobs: list[RunningJob], schedd_time: int) -> None:
+        for first in range(0, len(jobs), BATCH_LINES):
+            batch = ((job, snapshot(job, schedd_time, self._energy)) for job in jobs[first : first + BATCH_LINES])
+            self._add(self._points.sample_lines(sample, batch), is_sample=True)
+
+    def _add(self, lines: list[str], *, is_sample: bool) -> None:
+        if batches := [lines[first : first + BATCH_LINES] for first in range(0, len(lines), BATCH_LINES)]:
+            entries = [(len(batch), compress(batch)) for batch in batches]
+            add_to_spool(self.ledger, entries, self._limit_bytes, is_sample=is_sample)
+            self.on_spooled()

@@ -2,26 +2,24 @@
 
 from collections.abc import Callable
 from functools import cache
-from importlib.resources import files
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader
-from markupsafe import Markup
 from msgspec import Struct
 
 from condormeter import __version__
-from condormeter.reports.render.cells import SENTENCE_KEYS, cell, is_name, useful_keys
-from condormeter.reports.render.charts import chart_data, chart_library
-from condormeter.reports.report import Report, Row, Section
+from condormeter.reports.columns import Unit
+from condormeter.reports.render.charts import Drawing, drawings_of
+from condormeter.reports.report import Caveat, Report, Row, Section
 from condormeter.reports.selection import Selection
-from condormeter.text import printable
+from condormeter.text import Medium, Words, printable, spell
 
 MAX_ROWS = 2000
-_WARNINGS = ("Incomplete", "Left out", "Out of date", "Do not trust")
+_LONGEST_UNBROKEN = 14
 
 
-class Column(Struct):
+class Heading(Struct):
     key: str
     heading: str
     is_text: bool
@@ -36,15 +34,19 @@ class Cell(NamedTuple):
     url: str | None
 
 
-class Table(Struct):
+_BLANK = Cell("", "", None, None)
+
+
+class HtmlTable(Struct):
     name: str
     title: str
-    columns: list[Column]
+    columns: list[Heading]
     rows: list[tuple[list[Cell], str]]
     """Each with its sentence."""
     sorts_itself: bool = False
     note: str = ""
     links: list[tuple[str, str]] = []
+    foot: list[Cell] = []
 
 
 class View(Struct):
@@ -52,76 +54,87 @@ class View(Struct):
     warnings: list[str]
     sentences: list[str]
     submit_lines: list[str]
-    charts: list[tuple[str, list[dict[str, Any]]]]
-    tables: list[Table]
+    charts: list[tuple[str, list[Drawing]]]
+    tables: list[HtmlTable]
     notes: list[str]
     tables_come_first: bool
+    particulars: dict[str, str]
 
 
 def table_of(
-    section: Section, rows: list[Row], selection: Selection, link: Callable[[str, Row], str | None] = lambda *_: None
-) -> Table:
-    columns = [
-        Column(key, section.shown[key] or key.replace("_", " ").capitalize(), any(is_name(key, row) for row in rows))
-        for key in useful_keys(section.shown, rows)
+    section: Section,
+    rows: list[Row],
+    selection: Selection,
+    medium: Medium,
+    link: Callable[[str, Row], str | None] = lambda *_: None,
+) -> HtmlTable:
+    headings = [
+        Heading(key, section.shown[key] or key.replace("_", " ").capitalize(), section.unit(key).is_text)
+        for key in section.useful_keys(section.shown, rows)
         if key != "time_line"  # Its bars of characters stand in for the chart in a terminal.
     ]
+    sentence_keys = [key for key in section.shown if section.unit(key) is Unit.SENTENCE]
 
-    def cell_of(column: Column, row: Row) -> Cell:
-        value, class_ = row.get(column.key), "text bars" if column.key == "histogram" else "text"
-        number, url = (
-            value if isinstance(value, int | float) else None,
-            None if value is None else link(column.key, row),
+    def cell(key: str, row: Row) -> Cell:
+        value, unit = row.get(key), section.unit(key)
+        class_ = "text bars" if unit is Unit.BARS else "text" if unit.is_text else ""
+        text, number = unit.spell(value, selection.zone), value if isinstance(value, int | float) else None
+        # On paper a long name may break anywhere. A broken job id would read as another.
+        class_ += " long" * (unit.is_text and len(text) > _LONGEST_UNBROKEN)
+        return Cell(text, class_, number, None if value is None else link(key, row))
+
+    cells = [
+        (
+            [cell(heading.key, row) for heading in headings],
+            printable(spell([row.get(key) for key in sentence_keys], medium)),
         )
-        return Cell(cell(column.key, value, selection), class_ * column.is_text, number, url)
-
-    def sentence(row: Row) -> str:
-        return printable(" ".join(row[key] for key in SENTENCE_KEYS if key in section.shown and row.get(key)))
-
-    cells = [([cell_of(column, row) for column in columns], sentence(row)) for row in rows]
-    return Table(section.name, section.title.partition(":")[0], columns, cells)
+        for row in rows
+    ]
+    foot = [cell(own.key, section.foot)._replace(url=None) if own.key in section.foot else _BLANK for own in headings]
+    return HtmlTable(section.name, section.title.partition(":")[0], headings, cells, foot=foot if section.foot else [])
 
 
-def view_of(report: Report, selection: Selection, tables: list[Table], *, has_charts: bool = True) -> View:
-    warnings = [line for line in report.opening + report.notes if line.startswith(_WARNINGS)]
+def view_of(
+    report: Report, selection: Selection, tables: list[HtmlTable], medium: Medium, *, has_charts: bool = True
+) -> View:
+    def spelt(parts: list[Words], *, are_caveats: bool) -> list[str]:
+        return [text for part in parts if isinstance(part, Caveat) == are_caveats and (text := spell(part, medium))]
+
     return View(
-        printable(report.title),
-        warnings,
-        [line for line in report.opening + report.findings if line not in warnings],
+        printable(report.marked_title),
+        spelt(report.opening + report.notes, are_caveats=True),
+        spelt([report.lead() if has_charts else None, *report.opening, *report.summary], are_caveats=False),
         report.submit_lines,
-        [(chart.title, chart_data(chart, selection)) for chart in report.charts()] if has_charts else [],
+        [(chart.title, drawings_of(chart, selection)) for chart in report.charts()] if has_charts else [],
         tables,
-        [line for line in report.notes if line not in warnings],
-        report.tables_come_first or report.is_statement,
+        spelt(report.notes, are_caveats=False),
+        report.tables_come_first,
+        report.particulars,
     )
 
 
 @cache
 def templates(*other_folders: tuple[str, str]) -> Environment:
-    loader = ChoiceLoader([PackageLoader(*each) for each in (*other_folders, (__package__, "."))])
+    loader = ChoiceLoader([PackageLoader(*folder) for folder in (*other_folders, (__package__, "."))])
     environment = Environment(loader=loader, autoescape=True, trim_blocks=True)
     environment.filters["printable"] = printable
     return environment
 
 
-def asset(name: str) -> str:
-    return files(__package__).joinpath(name).read_text(encoding="utf-8")
-
-
-def render(report: Report, selection: Selection) -> str:
+def render(report: Report, selection: Selection, medium: Medium = Medium.COMMAND_LINE) -> str:
+    """Return one page that needs no network. The report keeps its rows, for another renderer."""
     tables = []
     for section in report.tables:
         rest = iter(section.rows)
         rows = list(islice(rest, MAX_ROWS + 1))
         if not isinstance(section.rows, list):
-            section.rows = chain(rows, rest)  # They are wanted again, for standard output.
+            report.sections[report.sections.index(section)] = section.of(chain(rows, rest))
         if rows:
-            tables.append(table := table_of(section, rows[:MAX_ROWS], selection))
+            tables.append(table := table_of(section, rows[:MAX_ROWS], selection, medium))
             table.sorts_itself = True
-            table.note = f"Only the first {MAX_ROWS:,} rows are shown. CSV has all." * (len(rows) > MAX_ROWS)
-    scripts = {"library": Markup(chart_library()), "drawing": Markup(asset("charts.js"))}
+            table.note = f"Only the first {MAX_ROWS:,} rows are shown. CSV has all." if len(rows) > MAX_ROWS else ""
     return (
         templates()
         .get_template("page.html")
-        .render(view=view_of(report, selection, tables), version=__version__, **scripts)
+        .render(view=view_of(report, selection, tables, medium), version=__version__)
     )

@@ -1,16 +1,16 @@
 """A report as text. Rows stream through, so that millions take no memory."""
 
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import TextIO
 
 from rich.cells import cell_len
 
-from condormeter.reports.render.cells import SENTENCE_KEYS, cell, is_name, useful_keys
+from condormeter.reports.columns import Unit, headings
 from condormeter.reports.report import Report, Row, Section
 from condormeter.reports.selection import Selection
-from condormeter.text import printable
+from condormeter.text import Words, printable, spell
 
 _MEASURED_ROWS = 2000
 _WIDEST_NAME, _NARROWEST_NAME, _USUAL_NAME = 60, 8, 20
@@ -24,28 +24,26 @@ class Terminal:
         self._dropped: dict[str, None] = {}
 
     def write(self, report: Report, only: Section | None) -> None:
-        self._paragraphs([report.title], gap="")
+        self._paragraphs([report.marked_title], gap="")
         self._paragraphs(report.opening)
+        self._paragraphs([f"{label}: {', '.join(text.splitlines())}" for label, text in report.particulars.items()])
         if report.submit_lines:
             self.out.write("\nIn the submit file:\n" + "".join(f"{_INDENT}{line}\n" for line in report.submit_lines))
         for section in [only] if only else report.tables:
             self.out.write(f"\n{section.title}\n" if section.title else "\n")
-            rows = section.rows if only or section.brief is None else section.brief
-            shown = section.shown or {key: key.replace("_", " ").capitalize() for key in section.keys}
-            self.out.writelines(self._table(rows, shown, section.spare))
-            if (
-                not only
-                and section.brief is not None
-                and isinstance(section.rows, list)
-                and len(section.rows) > len(section.brief)
-            ):
-                self._paragraphs([f"(--section {section.name} shows all {len(section.rows):,})"], gap="")
-        self._paragraphs(report.findings)
-        dropped = [f"No room for {', '.join(self._dropped)}: widen the terminal, or add --format csv."]
-        self._paragraphs(report.notes + dropped * bool(self._dropped))
+            if only or section.brief is None:
+                self.out.writelines(self._table(section, section.rows))
+                continue
+            brief = section.brief(rows := list(section.rows))
+            self.out.writelines(self._table(section, brief))
+            if len(rows) > len(brief):
+                self._paragraphs([f"(--section {section.name} shows all {len(rows):,})"], gap="")
+        self._paragraphs(report.summary)
+        dropped = f"No room for {', '.join(self._dropped)}: widen the terminal, or add --format csv."
+        self._paragraphs([*report.notes, dropped] if self._dropped else report.notes)
 
-    def _paragraphs(self, texts: list[str], gap: str = "\n") -> None:
-        if texts:
+    def _paragraphs(self, paragraphs: Sequence[Words], gap: str = "\n") -> None:
+        if texts := list(filter(None, map(spell, paragraphs))):
             self.out.write(gap + "".join(line for text in texts for line in self._wrapped(text)))
 
     def _wrapped(self, text: str, indent: str = "") -> list[str]:
@@ -57,23 +55,26 @@ class Terminal:
         lines = textwrap.wrap(text, width, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
         return [f"{line}\n" for line in lines]
 
-    def _table(self, all_rows: Iterable[Row], shown: dict[str, str], spare: Iterable[str]) -> Iterator[str]:
+    def _table(self, section: Section, all_rows: Iterable[Row]) -> Iterator[str]:
         rows = iter(all_rows)
-        first_rows = list(islice(rows, _MEASURED_ROWS))
-        if not first_rows:
+        shown = section.shown or headings(",".join(section.columns))
+        if not (first_rows := list(islice(rows, _MEASURED_ROWS))):
             yield "(none)\n"
             return
+        units = {key: section.unit(key) for key in shown}
+        sentences = [key for key, unit in units.items() if unit is Unit.SENTENCE]
         is_whole = len(first_rows) < _MEASURED_ROWS
-        keys = useful_keys(shown, first_rows) if is_whole else [key for key in shown if key not in SENTENCE_KEYS]
-        names = {key for key in keys if any(is_name(key, row) for row in first_rows)}
+        keys = section.useful_keys(shown, first_rows) if is_whole else [key for key in shown if key not in sentences]
+        names = {key for key in keys if units[key].is_text}
+
+        def cell(key: str, row: Row) -> str:
+            return units[key].spell(row.get(key), self.selection.zone)
+
         widths = {
-            key: min(
-                _WIDEST_NAME,
-                max(len(shown[key]), *(cell_len(cell(key, row.get(key), self.selection)) for row in first_rows)),
-            )
+            key: min(_WIDEST_NAME, max(len(shown[key]), *(cell_len(cell(key, row)) for row in first_rows)))
             for key in keys
         }
-        self._fit(widths, names - {"job_id", "time_line", "histogram", "finding", "cause", "outcome"}, spare, shown)
+        self._fit(widths, {key for key in keys if units[key] is Unit.NAME}, section.spare.split(), shown)
 
         def line(texts: Iterable[str]) -> str:
             # A number that lacks digits is a wrong one, so only names are ever cut.
@@ -85,13 +86,12 @@ class Terminal:
 
         yield line(shown[key] for key in widths)
         for row in chain(first_rows, rows):
-            yield line(cell(key, row.get(key), self.selection) for key in widths)
-            for key in SENTENCE_KEYS:
-                if key in shown and row.get(key):
-                    yield from self._wrapped(row[key], _INDENT)
+            yield line(cell(key, row) for key in widths)
+            for sentence in filter(None, (spell(row.get(key)) for key in sentences)):
+                yield from self._wrapped(sentence, _INDENT)
 
     def _fit(self, widths: dict[str, int], names: set[str], spare: Iterable[str], shown: dict[str, str]) -> None:
-        """Long names are shortened first, then spare columns go, and only then the rest."""
+        """Fit the width: shorten long names first, then drop spare columns, and only then the rest."""
 
         def excess() -> int:
             return 0 if self.width is None else sum(widths.values()) + len(_GAP) * (len(widths) - 1) - self.width
@@ -114,7 +114,7 @@ class Terminal:
 
 
 def _name(text: str, width: int) -> str:
-    """Names differ at their ends, so the middle gives way."""
+    """Shorten a name in the middle, since names differ at their ends."""
     kept = min(len(text), width)
     shortened = text
     while cell_len(shortened) > width:

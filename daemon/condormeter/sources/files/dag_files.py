@@ -6,8 +6,12 @@ from pathlib import Path
 from condormeter.model.dags.files import DagFile, NodeKind
 from condormeter.sources.files.input_file import BrokenFileError, InputFile
 
-SIGNATURE = re.compile(
+_SIGNATURE = re.compile(
     r"(?im)^[ \t]*(?:JOB|NODE|FINAL|SPLICE|SUBDAG[ \t]+EXTERNAL)[ \t]+[^\s=]+[ \t]+[^\s=]|^[ \t]*INCLUDE[ \t]+\S+\s*$"
+)
+_COMMAND = re.compile(
+    r"(?i)(JOB|NODE|FINAL|SERVICE|PROVISIONER|SPLICE|SUBDAG|INCLUDE|PARENT|VARS|RETRY|SCRIPT|PRIORITY|CATEGORY|MAXJOBS"
+    r"|CONFIG|DOT|DONE|ENV|ABORT-DAG-ON|PRE_SKIP|SET_JOB_ATTR|NODE_STATUS_FILE|JOBSTATE_LOG|SUBMIT-DESCRIPTION)\s"
 )
 _MAX_FILES = 10_000
 _NODE_COMMANDS = {"JOB": None, "NODE": None} | {kind.upper(): kind for kind in NodeKind}
@@ -23,6 +27,16 @@ class _Scope:
         self.links: list[tuple[list[str], list[str]]] = []
         self.first: list[str] = []
         self.last: list[str] = []
+
+
+def is_dag_file(name: str, head: str) -> bool:
+    """Tell a DAG from prose, where a line may begin with "job" too. Unless its name tells, its lines must."""
+    # The others are comments, inline submit descriptions and continued lines.
+    lines = [line.strip() for line in head.replace("\\\n", " ").splitlines()]
+    statements = [line for line in lines if len(line.split()) > 1 and line[0] != "#" and "=" not in line]
+    is_named = ".dag" in name.rpartition("/")[2].lower()
+    fitting = sum(bool(_COMMAND.match(line)) for line in statements)
+    return bool(_SIGNATURE.search(head)) and (is_named or fitting >= 0.9 * len(statements))
 
 
 def read_dag_file(file: InputFile, dag: str) -> DagFile:

@@ -1,4 +1,4 @@
-"""A dagman.out. It spans all submissions of a DAG, and has every node's events and scripts, but no CPU figures."""
+"""A dagman.out. It spans all submissions of a DAG, and has every node's events and scripts, but no CPU times."""
 
 import re
 from collections.abc import Iterator
@@ -13,15 +13,15 @@ from condormeter.sources.files.input_file import Assumption, BrokenFileError, Fa
 from condormeter.sources.files.job_logs import JobId, JobLogs
 from condormeter.sources.files.log_dates import DATE, LogClock, lacks_year
 
-SIGNATURE = re.compile(r"\(CONDOR_DAGMAN\) STARTING UP|Event: ULOG_\w+ for (?:HT)?Condor Node ")
+SIGNATURE = re.compile(r"(?m)^[^=\n]*(?:\(CONDOR_DAGMAN\) STARTING UP|Event: ULOG_\w+ for (?:HT)?Condor Node )")
 NODES_LOG = re.compile(r"Default node log file is: <(.+)>")
 _LINE = re.compile(rf"({DATE}) +(?:\([^)]*\) +)*(.*)")
 _ID = r"\((-?\d{1,10})\.(-?\d{1,10})(?:\.-?\d+)?\)"
 _EVENT = re.compile(rf"Event: ULOG_(\w+) for (?:HT)?Condor Node (\S+) {_ID}(?: \{{({DATE})\}})?")
-_RESULT = re.compile(rf"Node \S+ job proc {_ID} (?:completed successfully|failed with (status|signal) (-?\d{{1,9}}))")
+_RESULT = re.compile(rf"Node \S+ job proc {_ID} (?:completed successfully|failed with (status|signal) (-?\d{{1,10}}))")
 _SCRIPT_START = re.compile(r"Running (PRE|POST) script of (?:Node|Job) (\S+)\.\.\.")
 _SCRIPT_END = re.compile(
-    r"(PRE|POST) Script of (?i:node|job) (\S+) (?:(completed) successfully|failed with status (-?\d{1,9})|died on)"
+    r"(PRE|POST) Script of (?i:node|job) (\S+) (?:(completed) successfully|failed with status (-?\d{1,10})|died on)"
 )
 _SUBMITTING = re.compile(r"Submitting (?:HT)?Condor Node (\S+) job")
 _SUBMIT_FAILURE = re.compile(r"(?:Job|Node) submit failed after")
@@ -48,7 +48,7 @@ _KINDS = {
 
 
 def read_dagman_log(file: InputFile, options: LogOptions, dag: str) -> Iterator[JobLog | DagEvent | Fault | Assumption]:
-    clock, logs = LogClock(options), JobLogs(options)
+    logs = JobLogs(clock := LogClock(options))
     reader, first, last_date = _MessageReader(dag, clock, logs), _LINE.search(file.head()), ""
     try:
         if first and lacks_year(first[1]) and options.year is None:
@@ -105,12 +105,12 @@ class _MessageReader:
             self._last_event = job_id, Event(time, _KINDS[name])
             if log := self.logs.add(*self._last_event):
                 log.dag, log.dag_node, log.dagman_id, log.batch = self.dag, text(node), self.dagman_id, self._batch
-                log.is_dagman = node in self._sub_dag_nodes
+                log.is_dagman, log.is_dated_late = node in self._sub_dag_nodes, own_date is None
         return None
 
     def read_message(self, date: str, message: str) -> DagEvent | None:
         if found := _RESULT.match(message):
-            self._set_exit((int(found[1]), int(found[2])), found[3], int(found[4] or 0))
+            self._set_exit((int(found[1]), int(found[2])), found[3], max(-(2**32), min(2**32, int(found[4] or 0))))
         elif found := _SUBMITTING.match(message):
             self._submitted_node = found[1]
         elif found := _SCRIPT_START.match(message):

@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 
 from condormeter.model.dags.files import DagEvent, DagEventKind
+from condormeter.model.runs.causes import RECONNECT_FAILED
 from condormeter.model.runs.evidence import EVENT_FACTS, Event, EventKind, JobLog
 from condormeter.sources.ad_values import amount, host_name, reason_text, size_bytes, text
 from condormeter.sources.files.input_file import Assumption, Fault, InputFile, LogOptions
-from condormeter.sources.files.job_logs import JobId, JobLogs
+from condormeter.sources.files.job_logs import EventCode, JobId, JobLogs, LoggedEvent
 from condormeter.sources.files.log_dates import LogClock
-from condormeter.sources.files.logged_event import EventCode, LoggedEvent
 
 _KINDS = {
     EventCode.SUBMIT: EventKind.SUBMIT,
@@ -46,6 +46,8 @@ _FIELDS_BY_TABLE_NAME = {"cpus": "cores", "gpus": "gpus", "cpususage": "used_cor
 _CODES = re.compile(r"\bCode (\d{1,9}) Subcode (-?\d{1,9})")
 _USAGE = re.compile(r"Usr (\d+) (\d+):(\d+):(\d+), Sys (\d+) (\d+):(\d+):(\d+)")
 _ADDRESS = re.compile(r"<(?:.*[?&]alias=([^&>]+)|\[([^\]]+)\]|([^:>]+))")
+_RETURN_VALUE = re.compile(r"\(return value (-\d{1,10})\)")
+_SLOT_IN_ERROR = re.compile(r"Error from (?:starter on )?(\S+@[^\s:]+)")
 _ROUTED_COPY = re.compile(r"(\d+\.\d+)?\s*")
 _NODE = re.compile(r'DAG Node: (.+)|DAGNodeName = "([^"]+)"')
 _BATCH = re.compile(r'JobBatchName = "((?:[^"\\]|\\.)*)"')
@@ -56,7 +58,7 @@ _Form = Callable[[InputFile, LogClock], Iterator[LoggedEvent | Fault]]
 def read_event_log(
     file: InputFile, options: LogOptions, dag: str, read_events: _Form
 ) -> Iterator[JobLog | DagEvent | Fault | Assumption]:
-    clock, logs = LogClock(options), JobLogs(options)
+    logs = JobLogs(clock := LogClock(options))
     sorter = _EventSorter(file.name, logs, dag)
     for event in read_events(file, clock):
         if found := event if isinstance(event, Fault) else sorter.add(event):
@@ -99,6 +101,8 @@ class _EventSorter:
             self._ended_cores[job_id] = self._ended_cores.get(job_id, 0) + logged.table.get("cpus", 0)
         elif code is EventCode.JOB_AD_INFORMATION:
             self._name_job(logged)
+        elif code is EventCode.IMAGE_SIZE:
+            self.logs.add_memory_update(job_id, logged.time, logged.table.get("memoryusage", 0))
         elif code is EventCode.FILE_TRANSFER:
             if job_id in self.logs.open and (kind := _TRANSFER_KINDS.get(_code(logged.values.get("Type")) or 0)):
                 self.logs.add(job_id, Event(logged.time, kind))
@@ -115,8 +119,7 @@ class _EventSorter:
             return None
         exit_code = 0
         if logged.code is EventCode.POST_SCRIPT_TERMINATED:
-            get = logged.values.get
-            exit_code = int(amount(get("ReturnValue")) or 0) if get("TerminatedNormally") else -1
+            exit_code = _exit_code(logged) if logged.values.get("TerminatedNormally") else -1
         kind, options = _DAG_KINDS[logged.code], self.logs.options
         return DagEvent(
             self.dag, kind, node, logged.time, logged.time, exit_code, schedd=options.schedd, owner=options.owner
@@ -144,6 +147,7 @@ class _EventSorter:
         event.host = host_name(values.get("SlotName")) or (found and text(found[1] or found[2] or found[3]))
         if isinstance(slot := values.get("ExecuteProps"), Mapping):
             event.cores, event.gpus = amount(slot.get("Cpus")), amount(slot.get("GPUs"))
+            setattr(event, EVENT_FACTS["allocated_memory_bytes"].field, amount(slot.get("Memory")))
         if logged.code is EventCode.NODE_EXECUTE:
             if (nodes := self._parallel.setdefault(job_id, event)) is not event and nodes.cores and event.cores:
                 nodes.cores += event.cores
@@ -152,6 +156,7 @@ class _EventSorter:
             event.host, event.cores = nodes_event.host, nodes_event.cores
         log = self.logs.add(job_id, event)
         assert log is not None
+        log.is_parallel |= nodes_event is not None
         if address is None and logged.notes.rstrip().endswith("on host:"):
             address = ""  # HTCondor's parser leaves an empty host out.
         if isinstance(address, str):
@@ -160,7 +165,7 @@ class _EventSorter:
             log.is_dagman |= "sock=schedd" in address or (address == self._submit_hosts.get(job_id) and "?" in address)
 
     def _name_job(self, logged: LoggedEvent) -> None:
-        """A site or an owner can have HTCondor log chosen attributes beside each event."""
+        """Take the job's names from the attributes that a site or an owner has HTCondor log beside an event."""
         if (log := self.logs.open.get(logged.job_id)) is not None:
             log.owner = log.owner or text(logged.values.get("Owner"))
             log.schedd = log.schedd or text((text(logged.values.get("GlobalJobId")) or "").partition("#")[0])
@@ -176,6 +181,10 @@ def _end_event(logged: LoggedEvent) -> Event:
     if event.kind not in (EventKind.TERMINATE, EventKind.EVICT):
         if event.kind is not EventKind.RELEASE:
             event.reason = reason_text(get("HoldReason") or get("Reason") or get("Message"))
+        if event.kind is EventKind.LOSE:  # An attempt that never executed names its host nowhere else.
+            named = _SLOT_IN_ERROR.match(event.reason or "")
+            event.host = host_name(get("StartdName") or (named and named[1]))
+            event.reason_code = RECONNECT_FAILED if logged.code is EventCode.RECONNECT_FAILED else None
         if event.kind is EventKind.HOLD and (code := _code(get("HoldReasonCode"))):
             event.reason_code, event.reason_subcode = code, _code(get("HoldReasonSubCode"))
         return event
@@ -188,7 +197,7 @@ def _end_event(logged: LoggedEvent) -> Event:
         event.kind = EventKind.REQUEUE if get("TerminatedAndRequeued") else event.kind
     if event.kind is not EventKind.EVICT:
         if get("TerminatedNormally"):
-            event.exit_code = _code(get("ReturnValue"))
+            event.exit_code = _exit_code(logged)
         else:
             event.exit_signal = _code(get("TerminatedBySignal")) or 0
     if usage := _USAGE.match(str(get("RunRemoteUsage"))):
@@ -200,6 +209,14 @@ def _end_event(logged: LoggedEvent) -> Event:
         if field := _FIELDS_BY_TABLE_NAME.get(name):
             setattr(event, field, amount(value))
     return event
+
+
+def _exit_code(logged: LoggedEvent) -> int:
+    """HTCondor leaves a negative code, as from a crash on Windows, out of an event's ad. Only a text log has it."""
+    if (code := _code(logged.values.get("ReturnValue"))) is not None:
+        return code
+    written = _RETURN_VALUE.search(logged.notes)
+    return (written and _code(int(written[1]))) or -1
 
 
 def _seconds(days: str, hours: str, minutes: str, seconds: str) -> float | None:

@@ -15,9 +15,10 @@ from typing import Any
 
 import htcondor2
 
+from condormeter.sources.ad_values import shortened_lines
 from condormeter.sources.files.input_file import MAX_RECORD_CHARACTERS, BrokenFileError, Fault, InputFile
+from condormeter.sources.files.job_logs import EVENT_CODES, EventCode, LoggedEvent
 from condormeter.sources.files.log_dates import DATE, LogClock, lacks_year
-from condormeter.sources.files.logged_event import EVENT_CODES, EventCode, LoggedEvent
 
 HEADER = re.compile(rf"(\d{{3}}) \((-?\d{{1,10}})\.(-?\d{{1,10}})\.-?\d+\) +({DATE}) ")
 _CHUNK_EVENTS = 1000
@@ -26,6 +27,8 @@ _MAX_ROW_CHARACTERS = 200
 _TABLE_HEAD = re.compile(r"Partitionable Resources *(:.*)")
 _TABLE_ROW = re.compile(r"\n[ \t]+(\w+)[^:\n]*(:.*)")
 _TABLE_NAMES = {"Usage": "{}usage", "Request": "request{}", "Allocated": "{}"}
+_MEMORY_USAGE = re.compile(r"\n\s*(\d{1,9})\s+-\s+MemoryUsage")
+_READ_HERE = (EventCode.SUBMIT, EventCode.IMAGE_SIZE)
 _WORD = re.compile(r"[^\s:]+")
 _NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
@@ -40,7 +43,8 @@ def read_text_events(file: InputFile, clock: LogClock) -> Iterator[LoggedEvent |
     with tempfile.TemporaryDirectory(prefix="condormeter-") as scratch:
         while chunk := list(islice(pieces, _CHUNK_EVENTS)):
             # Releases before 25 pass over the notes that 25 writes, so a submit event is read from its text.
-            parsed = (each for each in chunk if isinstance(each, LoggedEvent) and each.code is not EventCode.SUBMIT)
+            # So is an update of the memory, which is half of many a log.
+            parsed = (event for event in chunk if isinstance(event, LoggedEvent) and event.code not in _READ_HERE)
             # Without its id and date, an event is often word for word an earlier one.
             texts = list({event.notes: None for event in parsed})
             bodies = dict(zip(texts, _parse(texts, Path(scratch, "events")), strict=True))
@@ -50,6 +54,11 @@ def read_text_events(file: InputFile, clock: LogClock) -> Iterator[LoggedEvent |
                     yield event
                 elif event.code is EventCode.SUBMIT:
                     event.values = {"SubmitHost": event.notes.partition("\n")[0].partition("host: ")[2].strip()}
+                    yield event
+                elif event.code is EventCode.IMAGE_SIZE:
+                    event.table = (
+                        {"memoryusage": float(usage[1])} if (usage := _MEMORY_USAGE.search(event.notes)) else {}
+                    )
                     yield event
                 elif (values := bodies[event.notes]) is None:
                     yield Fault(file.name, event.line, "HTCondor's parser refuses this event; it was left out")
@@ -70,13 +79,13 @@ def _read_table(text: str) -> dict[str, float]:
 
 @lru_cache(maxsize=1000)
 def _read_row(head: str, resource: str, cells: str) -> dict[str, float]:
-    """Cells may be empty, and each number ends below the end of its heading."""
+    """Read a row of usage. Cells may be empty, and each number ends below the end of its heading."""
     headings, row = [(found.end(), found[0]) for found in _WORD.finditer(head)], {}
     numbers = [found for found in _WORD.finditer(cells.partition('"')[0]) if _NUMBER.fullmatch(found[0])][:3]
     for place, number in enumerate(numbers):
         # A full row needs no alignment, which an editor or a mail may have spoilt.
         is_full = len(numbers) == 3 and len(headings) >= 3
-        _, heading = headings[place] if is_full else min(headings, key=lambda each: abs(each[0] - number.end()))
+        _, heading = headings[place] if is_full else min(headings, key=lambda column: abs(column[0] - number.end()))
         if heading in _TABLE_NAMES:
             row[_TABLE_NAMES[heading].format(resource.lower())] = float(number[0])
     return row
@@ -94,7 +103,7 @@ def _cut(file: InputFile, clock: LogClock) -> Iterator[LoggedEvent | Fault]:
                 header, first, size, is_lost = found, number, 0, False
                 title = line[found.end() :].rstrip()
                 # The parser wants a space after "on host:", even if no host follows, and none after other titles.
-                body = [f"{found[1]} (1.0.0) 2000-01-01 00:00:00 {title}{' ' * title.endswith(':')}"]
+                body = [f"{found[1]} (1.0.0) 2000-01-01 00:00:00 {title}{' ' if title.endswith(':') else ''}"]
             elif not (line := line.rstrip()):
                 continue
             elif header is None:
@@ -130,9 +139,9 @@ def _cut(file: InputFile, clock: LogClock) -> Iterator[LoggedEvent | Fault]:
 
 
 def _parse(events: list[str], path: Path) -> Iterator[Mapping[str, Any] | None]:
-    """After a bad event the parser starts afresh, since it may have read into the next one."""
+    """Yield parsed events. After a bad one the parser starts afresh, as it may have read into the next."""
     while events:
-        path.write_text("".join(f"{event}\n...\n" for event in events), encoding="utf-8")
+        path.write_text("".join(f"{shortened_lines(event)}\n...\n" for event in events), encoding="utf-8")
         count = 0
         with suppress(htcondor2.HTCondorException, ValueError), htcondor2.JobEventLog(str(path)) as log:
             for values in islice(log.events(0), len(events)):

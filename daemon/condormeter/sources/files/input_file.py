@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo
 from msgspec import Struct
 
 MAX_RECORD_CHARACTERS = 4 * 2**20
+LIMIT = f"{MAX_RECORD_CHARACTERS // 2**20} MiB"
 _HEAD_CHARACTERS = 2**18
 _BLOCK_CHARACTERS = 2**16
 
@@ -82,16 +83,19 @@ class InputFile:
             number += block.count("\n")
 
     def blocks(self) -> Iterator[str]:
-        """Whole lines. One beyond the limit comes in pieces, lest it fill memory."""
-        unzipped_lines = 0
+        """Yield whole lines. One beyond the limit comes in pieces, lest it fill memory."""
+        lines = blank_characters = 0
         with self.path.open("rb") as raw:
             unzipped = _Unzipped(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else None
             text = io.TextIOWrapper(unzipped or raw, encoding="utf-8-sig", errors="replace")
             while block := text.read(_BLOCK_CHARACTERS) + text.readline(MAX_RECORD_CHARACTERS):
                 if unzipped and unzipped.error:
                     block = block[: block.rfind("\n") + 1]
+                blank_characters = blank_characters + len(block) if block.isspace() else 0
+                if blank_characters > MAX_RECORD_CHARACTERS:
+                    raise BrokenFileError(lines + 1, f"blank lines go on for more than the limit of {LIMIT}")
                 self.on_progress(raw.tell())
                 yield block
-                unzipped_lines += block.count("\n") if unzipped else 0
+                lines += block.count("\n")
         if unzipped and unzipped.error:
-            raise BrokenFileError(unzipped_lines + 1, f"the compressed data ends or breaks here ({unzipped.error})")
+            raise BrokenFileError(lines + 1, f"the compressed data ends or breaks here ({unzipped.error})")

@@ -28,10 +28,12 @@ class LogClock:
         self.year = self._first_year = options.year or _LEAP_YEAR
         self._day_of_year: int | None = None
         self._last_text, self.last_time = "", 0
+        self.zone_name = ""
+        """In which the last date was read. It is empty if that named its own."""
         self._has_guessed_zone = self._has_guessed_year = False
 
     def guess_first_year(self, dates: Iterable[str], modified_time: float) -> None:
-        """The latest that leaves no event after the file's last change."""
+        """Choose the latest year that leaves no event after the file's last change."""
         last = None
         for text in filter(lacks_year, dates):
             try:
@@ -46,7 +48,7 @@ class LogClock:
         self._day_of_year, self._has_guessed_year = None, True
 
     def time(self, text: str) -> int:
-        """Raises ValueError for a date that does not exist."""
+        """Read a date. Raise ValueError for one that does not exist."""
         if text == self._last_text:
             return self.last_time
         if (parts := _PARTS.fullmatch(text)) is None:
@@ -59,6 +61,7 @@ class LogClock:
             year = self._pass(month, day) if third is None else int(third) + (2000 if len(third) == 2 else 0)
         if not (1970 < year < 2200 and int(minute) < 60 and int(seconds) < 62):
             raise ValueError(text)
+        self.zone_name = "" if suffix else str(self.zone)
         self._has_guessed_zone |= not suffix and self.options.timezone is None
         early, late = _hour_starts(year, month, day, int(hour), suffix or self.zone)
         past_seconds = int(minute) * 60 + int(seconds)
@@ -76,7 +79,7 @@ class LogClock:
         return found
 
     def _pass(self, month: int, day: int) -> int:
-        """Returns the year, which turns when the dates fall back."""
+        """Return the year, which turns when the dates fall back."""
         day_of_year = date(_LEAP_YEAR, month, day).timetuple().tm_yday
         if self._day_of_year is not None:
             if day_of_year < self._day_of_year - _DISORDER_DAYS:

@@ -11,19 +11,19 @@ from typing import Any
 
 import classad2
 
-from condormeter.sources.ad_values import Values, evaluate, is_expression, raw_values
+from condormeter.sources.ad_values import Values, disarmed, evaluate, is_expression, raw_values, shortened_lines
 from condormeter.sources.files.ad_files import TOO_LONG, FileAd
 from condormeter.sources.files.input_file import MAX_RECORD_CHARACTERS, BrokenFileError, Fault, InputFile
 
 # The parser stops at a bad line without a word. If this attribute arrives, all before it was understood.
 _SENTINEL = "CondormeterEndOfAd"
 _OTHER_RECORD = re.compile(r"\*\*\* (?!EPOCH )[A-Z]+ ")
-_BANNER_TIME = re.compile(r"CurrentTime ?= ?(\d{1,10})")
 _PLAIN = re.compile(
     r'([A-Za-z_]\w*) = (?:(-?(?:0|[1-9]\d{0,17}))|(\d{1,9}\.\d{1,6})|"([^"\\\x00-\x1f]*)")', re.ASCII
 ).fullmatch
 _WORD = re.compile(r"\w+")
 _CACHED_CHARACTERS = 2**20
+_MAX_SKIPPED_CHARACTERS = 16 * MAX_RECORD_CHARACTERS
 _BANNER = re.compile(r"\n(\*.*)")
 _BANNER_OR_BLANK = re.compile(r"\n(?![A-Z])(\*.*|[^\S\n]*(?=\n))")
 _BAD = ".bad"
@@ -73,21 +73,31 @@ class LongAdReader:
         self._wanted, self._kept, self._lines = wanted, kept, _Lines()
 
     def read(self, file: InputFile, *, has_banners: bool) -> Iterator[FileAd | Fault]:
-        """A record ends at its banner or, in a file without banners, at a blank line."""
+        """Yield the records. Each ends at its banner or, in a file without banners, at a blank line."""
         split = (_BANNER if has_banners else _BANNER_OR_BLANK).split
         # A record's text begins with the end of the line before it, and `number` is that line's.
         rest, number, last_text = "\n", 0, ""
+        skipped_characters = 0
         for block in file.blocks():
             *parts, rest = split(rest + block)
             for text, ending in zip(parts[::2], parts[1::2], strict=True):
-                _check_length(text, number)
-                lines = text.split("\n")
-                if not _OTHER_RECORD.match(ending) and (item := self._record(file, number, lines, ending.strip())):
+                lines = shortened_lines(text).split("\n")
+                if skipped_characters or len(text) > MAX_RECORD_CHARACTERS:
+                    # One owner's huge ad must not cost the others their records.
+                    yield Fault(file.name, number + len(lines), f"{TOO_LONG}, and was left out")
+                    skipped_characters = 0
+                elif not _OTHER_RECORD.match(ending) and (item := self._record(file, number, lines, ending.strip())):
                     yield item
                     last_text = text
                 number += len(lines)
-            _check_length(rest, number)
-        if item := self._record(file, number, rest.split("\n"), None):
+            if len(rest) > MAX_RECORD_CHARACTERS:
+                skipped_characters += len(rest)
+                rest, number = rest[-1], number + rest.count("\n", 0, -1)
+            if skipped_characters > _MAX_SKIPPED_CHARACTERS:
+                break
+        if skipped_characters:
+            raise BrokenFileError(number + 1, TOO_LONG)
+        if item := self._record(file, number, shortened_lines(rest).split("\n"), None):
             is_cut, last_attribute = rest[-1] != "\n", last_text.rpartition("\n")[2].partition("=")[0]
             stops_early = is_cut and f"\n{last_attribute}" not in rest
             if has_banners or stops_early or (is_cut and isinstance(item, Fault)):
@@ -105,35 +115,27 @@ class LongAdReader:
         if _BAD in values:
             bad_line = number + entries.index((_BAD, None))
             return Fault(file.name, bad_line, "not an attribute with a value; the record was left out")
-        is_undated_epoch = banner and "RunInstanceId" in banner and "epochwritedate" not in values
-        if is_undated_epoch and (time := _BANNER_TIME.search(banner or "")):
-            return self._record(file, number, [*lines, f"EpochWriteDate = {int(time[1])}"], banner)
         names = [name for name in self._lines.expression_names & self._wanted if values.get(name) is _EXPRESSION]
-        if self._kept is None or values.get("mytype") in ("Machine", "Slot"):
-            ad = _parse_text(_attribute_lines(lines, entries))
+        if self._kept is None or values.get("mytype") in ("Machine", "Slot", "Scheduler", "Negotiator", "Collector"):
+            ad = _parse_ad(_attribute_lines(lines, entries))
         else:
-            ad = _parse_part(self._lines_for([*names, *self._kept], lines, entries) if names or self._kept else "")
-        assert ad is not None
+            kept = [*names, *(name for name in self._kept if name in values)]
+            # Unless a name repeats, the values are in the order of the lines.
+            line_names = values if len(values) == len(entries) else (name for name, _ in entries)
+            ad = _parse_part(self._lines_for(kept, dict(zip(line_names, lines, strict=True))) if kept else "")
         for name in names:
             values[name] = evaluate(ad, _reference(name))
         return FileAd(first, ad, banner, values)
 
-    def _lines_for(self, names: list[str], lines: list[str], entries: list[tuple[str, Any]]) -> str:
-        """Of those attributes, and of all that they refer to."""
-        by_name, needed = dict(zip(next(zip(*entries, strict=True)), lines, strict=True)), []
+    def _lines_for(self, names: list[str], by_name: dict[str, str]) -> str:
+        """Return the lines of those attributes, and of all that they refer to."""
+        needed = []
         while names:
-            if (name := names.pop()) == "eval":  # It can make up any name.
-                return _attribute_lines(lines, entries)
-            if (line := by_name.pop(name, None)) is not None:
+            if (line := by_name.pop(name := names.pop(), None)) is not None:
                 needed.append(line.rstrip())
                 if name in self._lines.expression_names:
                     names += _words(line)
         return "\n".join(needed)
-
-
-def _check_length(text: str, number: int) -> None:
-    if len(text) > MAX_RECORD_CHARACTERS:
-        raise BrokenFileError(number + 1, TOO_LONG)
 
 
 def _attribute_lines(lines: list[str], entries: list[tuple[str, Any]]) -> str:
@@ -142,7 +144,7 @@ def _attribute_lines(lines: list[str], entries: list[tuple[str, Any]]) -> str:
 
 @lru_cache(maxsize=16)
 def _words(line: str) -> frozenset[str]:
-    """Every attribute that the line refers to is among them."""
+    """Return a line's words. Every attribute that it refers to is among them."""
     return frozenset(_WORD.findall(line.lower()))
 
 
@@ -154,5 +156,9 @@ def _parse_text(text: str) -> classad2.ClassAd | None:
     return ad if ad is not None and _SENTINEL in ad else None
 
 
-_parse_part = lru_cache(maxsize=16)(_parse_text)
+def _parse_ad(readable_lines: str) -> classad2.ClassAd:
+    return disarmed(_parse_text(readable_lines))
+
+
+_parse_part = lru_cache(maxsize=16)(_parse_ad)
 _reference = lru_cache(maxsize=None)(classad2.ExprTree)

@@ -4,30 +4,35 @@ The bindings read newest first, stop at a record, and never say whether they met
 the newest few records: the scan stops at the oldest of them, and the others must come back, in order.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterator
-from math import ceil
 
 import classad2
 import htcondor2
 from msgspec import Struct
 
-from condormeter.model.runs.evidence import Source
+from condormeter.model.runs.evidence import LAST_TIME, Source, job_key, split_job_key
 from condormeter.model.runs.gaps import HISTORY_KINDS, Gap, GapCause
 from condormeter.settings.ad_options import AdOptions
-from condormeter.sources.ad_values import amount, read_values
+from condormeter.sources.ad_values import read_values
 from condormeter.sources.ads import AdReader
-from condormeter.sources.pool.collector import ScheddAddress
-from condormeter.sources.pool.queue import AdBatch, in_batches, slice_of
+from condormeter.sources.pool.collector import ScheddAddress, read_settings
+from condormeter.sources.pool.queue import AdBatch, in_batches, job_constraint, range_bounds, ranges_of, slices
+from condormeter.sources.pool.worker import LongScans
 
 _CURSOR_RECORDS = 8
-_CENSUS_SLICES = 97
-_NAME_KEYS = frozenset({"globaljobid", "epochwritedate", "enteredcurrentstatus"})
+_CENSUS_IDS_PER_RECORD = 12
+"""So many bare ids take less memory than one record."""
+_MOST_SHARES = 64
 
 
 class RecordName(Struct, frozen=True, array_like=True):
-    global_id: str
+    """An owner can write any GlobalJobId, but not these ids."""
+
+    cluster: int
+    proc: int
     time: int
-    """When the record was written, as far as it says."""
+    """When the record was written, if it says so in a plain number. Else 0."""
 
 
 Cursor = tuple[RecordName, ...]
@@ -47,31 +52,43 @@ class _Scan(Struct):
     met_cursor: bool = False
 
 
+class _Slice(Struct):
+    constraint: str
+    records: int
+    oldest_key: int | None
+    stop: str | None
+    """Names a job whose records all lie beyond this slice's, so that its scan can stop there."""
+
+
 class _History:
     def __init__(self, schedd: ScheddAddress, options: AdOptions, source: Source) -> None:
-        self.reader, self.source = AdReader(options), source
-        connection = schedd.connect()
+        self.reader, self.source = AdReader(options, schedd.name), source
+        self.written = "EpochWriteDate" if source is Source.EPOCH else "EnteredCurrentStatus"
+        self.attributes, connection = schedd.projection(self.reader.attributes), schedd.connect()
         self.fetch: Callable[..., list[classad2.ClassAd]] = (
             connection.jobEpochHistory if source is Source.EPOCH else connection.history
         )
 
     def name(self, ad: classad2.ClassAd) -> RecordName:
-        get = read_values(ad, _NAME_KEYS).get
-        time = amount(get("epochwritedate" if self.source is Source.EPOCH else "enteredcurrentstatus"))
-        return RecordName(str(get("globaljobid")), int(time or 0))
+        get = read_values(ad, ()).get
+        cluster, proc, time = (
+            value if type(value := get(key)) is int else 0 for key in ("clusterid", "procid", self.written.lower())
+        )
+        return RecordName(cluster, proc, time if 0 < time <= LAST_TIME else 0)
 
     def is_named(self, name: RecordName) -> str:
-        same_write = f" && EpochWriteDate is {name.time}" if self.source is Source.EPOCH else ""
-        return f"GlobalJobId is {classad2.quote(name.global_id)}{same_write}"
+        return job_constraint(name.cluster, name.proc) + (f" && {self.written} is {name.time}" if name.time else "")
 
     def contains(self, ads: list[classad2.ClassAd], name: RecordName) -> bool:
         test = classad2.ExprTree(self.is_named(name))
         return any(test.eval(ad) is True for ad in reversed(ads))
 
-    def scan(self, cursor: Cursor, slice_records: int, *, stop_early: bool) -> Generator[AdBatch, None, _Scan]:
+    def scan(
+        self, cursor: Cursor, slice_records: int, *, stop_early: bool
+    ) -> Generator[AdBatch | LongScans, None, _Scan]:
         expected = list(cursor[: cursor.index(cursor[-1])]) if stop_early else []
         since = classad2.ExprTree(self.is_named(cursor[-1])) if expected else None
-        ads = self.fetch(None, self.reader.attributes, slice_records, since)
+        ads = self.fetch(None, self.attributes, slice_records, since)
         scan = _Scan([self.name(ad) for ad in ads[:_CURSOR_RECORDS]], self.name(ads[-1]) if ads else None, len(ads))
         if len(ads) < slice_records:
             if expected:
@@ -82,23 +99,63 @@ class _History:
                 scan.met_cursor = self.contains(ads, cursor[0])
             yield from in_batches(ads, self.reader, self.source)
             return scan
-        # The bindings cannot page, but a constraint can share out the records. Each slice scans the backlog anew.
+        # The bindings cannot page, but a constraint can share out the records. Each slice's scan starts at the newest.
         ads.clear()
-        census = len(self.fetch(slice_of(0, _CENSUS_SLICES), ["ProcId"], -1, since)) * _CENSUS_SLICES
-        slices, scan.records = ceil(1.2 * max(census, slice_records) / slice_records), 0
-        for index in range(slices):
-            ads = self.fetch(slice_of(index, slices), self.reader.attributes, -1, since)
-            scan.records += len(ads)
+        yield LongScans()  # A schedd sends nothing until a scan has ended, which takes a minute for a million records.
+        scan.records = 0
+        for part in self._slices(slice_records, since, modulus=1, remainder=0):
+            ads = self._fetch_slice(part, since)
+            scan.records += max(len(ads), part.records)  # New records push old ones beyond a limit on the scan.
             scan.met_cursor = scan.met_cursor or bool(cursor and self.contains(ads, cursor[0]))
             if ads and scan.oldest and (oldest := self.name(ads[-1])).time < scan.oldest.time:
                 scan.oldest = oldest
             yield from in_batches(ads, self.reader, self.source)
         return scan
 
+    def _key(self, ad: classad2.ClassAd) -> int:
+        name = self.name(ad)
+        return job_key(name.cluster, max(0, name.proc))
+
+    def _fetch_slice(self, part: _Slice, since: classad2.ExprTree | None) -> list[classad2.ClassAd]:
+        if part.stop is not None:
+            stop = classad2.ExprTree(f"({part.stop}) is true || ({'false' if since is None else since})")
+            ads = self.fetch(part.constraint, self.attributes, -1, stop)
+            if ads and len(ads) >= part.records and self._key(ads[-1]) == part.oldest_key:
+                return ads
+            ads.clear()  # A new record of that job may have stopped the scan.
+        return self.fetch(part.constraint, self.attributes, -1, since)
+
+    def _slices(
+        self, slice_records: int, since: classad2.ExprTree | None, modulus: int, remainder: int
+    ) -> list[_Slice]:
+        """Take a census of ids. If even that is too large to hold, take one of each half."""
+        share = slices(modulus)[remainder]
+        most_records = slice_records * _CENSUS_IDS_PER_RECORD if modulus < _MOST_SHARES else -1
+        census = self.fetch(share, ["ClusterId", "ProcId"], most_records, since)
+        if len(census) != most_records:
+            return _cut(list(map(self._key, census)), slice_records, share)
+        census.clear()
+        halves = remainder, remainder + modulus
+        return [part for half in halves for part in self._slices(slice_records, since, 2 * modulus, half)]
+
+
+def _cut(keys: list[int], slice_records: int, share: str) -> list[_Slice]:
+    """Cut a backlog into ranges of job ids, the highest first. `keys` has its records, the newest first."""
+    ordered, parts = sorted(keys), []
+    bounds = range_bounds(ordered, slice_records)
+    ranges = [bisect_right(bounds, key) for key in keys]
+    lengths = {index: length for length, index in enumerate(ranges, 1)}
+    for index, ids in enumerate(ranges_of(ordered, slice_records)):
+        length = lengths.get(index, 0)
+        passed = set(keys[:length])
+        stop = next((job_constraint(*split_job_key(key)) for key in keys if key not in passed), None)
+        parts.append(_Slice(f"{share} && {ids}", ranges.count(index), keys[length - 1] if length else None, stop))
+    return parts[::-1]
+
 
 def read_history(
     schedd: ScheddAddress, options: AdOptions, source: Source, cursor: Cursor, slice_records: int
-) -> Iterator[AdBatch | Progress]:
+) -> Iterator[AdBatch | LongScans | Progress]:
     history = _History(schedd, options, source)
     can_stop_early = bool(cursor) and cursor.index(cursor[-1]) > 0
     try:
@@ -123,7 +180,7 @@ def read_history(
 
 def read_newest(schedd: ScheddAddress, options: AdOptions, records: int) -> Iterator[AdBatch]:
     history = _History(schedd, options, Source.HISTORY)
-    yield from in_batches(history.fetch(None, history.reader.attributes, records), history.reader, Source.HISTORY)
+    yield from in_batches(history.fetch(None, history.attributes, records), history.reader, Source.HISTORY)
 
 
 def is_switched_off(error: Exception) -> bool:
@@ -131,31 +188,29 @@ def is_switched_off(error: Exception) -> bool:
 
 
 def scan_limit(schedd: ScheddAddress) -> int | None:
-    try:
-        return int(htcondor2.RemoteParam(schedd.as_ad())["HISTORY_HELPER_MAX_HISTORY"])
-    except (htcondor2.HTCondorException, KeyError, ValueError):
-        return None
+    (settings,) = read_settings(schedd, ("HISTORY_HELPER_MAX_HISTORY",))
+    return int(settings[0]) if settings and settings[0].isdecimal() else None
 
 
 def read_job_records(
     schedd: ScheddAddress, options: AdOptions, constraint: str, since_time: int = 0
 ) -> Iterator[AdBatch]:
-    """With `since_time`, the scan stops at the first record from before then."""
+    """Yield epoch and history records. With `since_time`, only those that were written since then."""
     for source in (Source.EPOCH, Source.HISTORY):
         history = _History(schedd, options, source)
         try:
-            written = "EpochWriteDate" if source is Source.EPOCH else "EnteredCurrentStatus"
-            since = classad2.ExprTree(f"{written} < {since_time}") if since_time else None
-            yield from in_batches(
-                history.fetch(constraint, history.reader.attributes, -1, since), history.reader, source
-            )
+            # An owner can backdate a job's record, and so could stop the scan before other owners' records.
+            is_old = f"({history.written} < {since_time}) is true"
+            since = classad2.ExprTree(is_old) if since_time and source is Source.EPOCH else None
+            ads = history.fetch(f"({constraint}) && !({is_old})", history.attributes, -1, since)
+            yield from in_batches(ads, history.reader, source)
         except htcondor2.HTCondorException as error:
             if not is_switched_off(error):
                 raise
 
 
 def measure_reach(schedd: ScheddAddress, source: Source, most_records: int) -> Iterator[tuple[int, int | None] | None]:
-    """How many records the schedd serves, and the time of the oldest; None if it keeps none."""
+    """Yield how many records the schedd serves, and the time of the oldest; None if it keeps none."""
     history = _History(schedd, AdOptions(), source)
     try:
         ads = history.fetch(None, ["EnteredCurrentStatus", "EpochWriteDate"], most_records)

@@ -1,5 +1,6 @@
 """Queries of a schedd's queue. Each runs in a worker process and yields its results in pieces."""
 
+import time
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from math import ceil
@@ -8,33 +9,24 @@ import classad2
 import htcondor2
 import msgspec
 
-from condormeter.model.facts import Status
-from condormeter.model.running.totals import WaitingJobs
-from condormeter.model.runs.evidence import (
-    STATUS_NAMES,
-    JobStatus,
-    Observation,
-    Source,
-    Universe,
-    split_job_key,
-)
-from condormeter.model.units import MIB
+from condormeter.model.running.queue import STOP_SECONDS, JobCount
+from condormeter.model.runs.evidence import Observation, Source, split_job_key
+from condormeter.model.units import SECONDS_PER_DAY
 from condormeter.settings.ad_options import AdOptions
-from condormeter.sources.ad_values import Values, accounting_group, amount, read_values, text
-from condormeter.sources.ads import AdReader, UnreadableAdError
+from condormeter.sources.ad_values import UnreadableAdError, Values, read_values, text
+from condormeter.sources.ads import AdReader
 from condormeter.sources.pool.collector import ScheddAddress
-from condormeter.sources.pool.pulses import fingerprint_of
+from condormeter.sources.pool.updates import fingerprint_of
 
 BATCH_ADS = 2500
-STOP_SECONDS = 3600
 
-_RUNNING = "(JobStatus == 2 || JobStatus == 6 || JobStatus == 7)"
-# A held, removed or completed job keeps its slot until its shadow has gone. The hour guards against a stale date.
+RUNNING = "(JobStatus == 2 || JobStatus == 6 || JobStatus == 7)"
+# A held, removed or completed job keeps its slot until its shadow has gone.
 _STOPPING = (
     f"(JobStatus > 2 && JobStatus < 6 && ShadowBday isnt undefined && EnteredCurrentStatus > time() - {STOP_SECONDS})"
 )
 # A transfer shadow, which stages input for several jobs, has a negative ProcId.
-ON_A_SLOT = f"(({_RUNNING} || {_STOPPING}) && ProcId >= 0)"
+ON_A_SLOT = f"(({RUNNING} || {_STOPPING}) && ProcId >= 0)"
 FIRST_RUN = "((JobStatus == 2 && JobUniverse == 5 && JobStartDate is JobCurrentStartDate && ProcId >= 0) is true)"
 _IMPLIED_BY_FIRST_RUN = {"jobstatus": 2, "jobuniverse": 5}
 
@@ -54,16 +46,12 @@ class AdBatch(msgspec.Struct):
         return _decode_observations(self.encoded)
 
 
-class JobCount(msgspec.Struct):
-    jobs: int
-    time: int
-    """By the schedd's clock."""
-
-
 def in_batches(
     ads: list[classad2.ClassAd], reader: AdReader, source: Source, implied: Values | None = None
 ) -> Iterator[AdBatch]:
-    """Empties `ads` from its end, to give memory back early."""
+    """Yield observations in batches. It empties `ads` from its end, to give memory back early."""
+    # The daemon's clock may differ from the schedd's, but no history record is from a later day.
+    written_time = int(time.time()) + SECONDS_PER_DAY if source is Source.HISTORY else None
     while ads:
         observations, fingerprints, faults, schedd_time = [], [], [], None
         for ad in ads[-BATCH_ADS:]:
@@ -71,7 +59,7 @@ def in_batches(
                 values = read_values(ad, reader.wanted, is_projected=True)
                 if implied:
                     values |= implied
-                observation = reader.interpret(ad, values, source)
+                observation = reader.interpret(ad, values, source, written_time)
             except (UnreadableAdError, msgspec.DecodeError, RecursionError) as error:
                 faults.append(str(error))
                 continue
@@ -83,25 +71,28 @@ def in_batches(
         yield AdBatch(_encode(observations), fingerprints, faults, schedd_time if type(schedd_time) is int else None)
 
 
-def slice_of(index: int, count: int) -> str:
-    """One of `count` constraints that share out all jobs evenly, whether they come in large clusters or singly."""
-    return "true" if count == 1 else f"((ClusterId + ProcId) % {count} == {index})"
+def slices(count: int) -> list[str]:
+    """Return constraints that share out all jobs evenly, whether they come in large clusters or singly."""
+    return ["true"] if count == 1 else [f"((ClusterId + ProcId) % {count} == {index})" for index in range(count)]
+
+
+def range_bounds(keys: Sequence[int], most: int) -> Sequence[int]:
+    """Return the keys at which to cut these sorted ones into equal ranges of at most so many."""
+    step = ceil(len(keys) / ceil(len(keys) / most)) if keys else 1
+    return keys[step::step]
 
 
 def ranges_of(keys: Sequence[int], most: int) -> list[str]:
-    """Constraints that share out all jobs by ranges of ids, with at most so many of these sorted keys in each."""
-    if len(keys) <= most:
-        return ["true"]
-    step = ceil(len(keys) / ceil(len(keys) / most))
+    """Return a constraint for each such range. Together they cover all jobs."""
     bounds = [
         "(ClusterId > {0} || (ClusterId == {0} && ProcId >= {1}))".format(*split_job_key(key))
-        for key in keys[step::step]
+        for key in range_bounds(keys, most)
     ]
     return [f"({lower} && !{upper})" for lower, upper in pairwise(["true", *bounds, "false"])]
 
 
 def any_of(keys: Sequence[int]) -> str:
-    """A look-up in a nested ad costs the schedd the same for ten jobs as for ten thousand."""
+    """Return a constraint for these jobs. A look-up in a nested ad costs the same for ten as for ten thousand."""
     if not keys:
         return "false"
     members = ";".join("j{}_{}=true".format(*split_job_key(key)) for key in keys)
@@ -111,15 +102,15 @@ def any_of(keys: Sequence[int]) -> str:
 
 
 def may_have_news(since_time: int) -> str:
-    """Jobs on a slot that have started since then, that do not simply run, or whose CPU figures carry no time."""
+    """Choose jobs on a slot that have started since then, do not simply run, or have samples without a time."""
     has_started = f"EnteredCurrentStatus >= {since_time} || JobCurrentStartDate >= {since_time}"
-    # Such a figure is dated by the poll that finds it, so it must not wait for a full pass.
+    # Such a sample is dated by the poll that finds it, so it must not wait for a full pass.
     has_no_clock = "StatsLifetimeStarter is undefined || WantDocker is true"
     return f"((JobStatus != 2 || {has_no_clock} || {has_started}) && {ON_A_SLOT})"
 
 
 def stopped_since(schedd_time: int) -> str:
-    """Jobs off their slot with something to record. Jobs that merely wait are never fetched."""
+    """Choose jobs off their slot with something to record. Jobs that merely wait are never fetched."""
     # Codes 15 and 16 are holds at submission, which a large queue has by the thousand.
     was_held = "NumHolds > 0 && (DAGManJobId isnt undefined || !member(HoldReasonCode ?: LastHoldReasonCode, {15, 16}))"
     worth_recording = f"JobCurrentStartDate isnt undefined || JobStatus == 4 || ({was_held}) is true"
@@ -141,51 +132,33 @@ def count_jobs(schedd: ScheddAddress, constraint: str) -> Iterator[JobCount]:
     yield JobCount(int(summary["Jobs"]), int(summary.get("ServerTime", 0)))
 
 
+def find_highest_cluster(schedd: ScheddAddress, known_cluster: int) -> Iterator[int]:
+    """Ask for ever higher clusters. A schedd answers in no order, so each answer leaves few that are higher."""
+    connection, opts = schedd.connect(), htcondor2.QueryOpt.IncludeClusterAd
+    while ads := connection.query(f"ClusterId > {known_cluster}", ["ClusterId"], limit=BATCH_ADS, opts=opts):
+        known_cluster = max(ad["ClusterId"] for ad in ads)
+    yield known_cluster
+
+
 def read_jobs(schedd: ScheddAddress, options: AdOptions, constraint: str) -> Iterator[AdBatch]:
-    reader = AdReader(options)
-    yield from in_batches(schedd.connect().query(constraint, reader.attributes), reader, Source.QUEUE)
+    reader = AdReader(options, schedd.name)
+    yield from in_batches(
+        schedd.connect().query(constraint, schedd.projection(reader.attributes)), reader, Source.QUEUE
+    )
 
 
 def read_first_runs(schedd: ScheddAddress, options: AdOptions, constraint: str) -> Iterator[AdBatch]:
-    reader = AdReader(options)
-    ads = schedd.connect().query(f"{constraint} && {FIRST_RUN}", reader.first_run_attributes)
-    # Jobs of one cluster change together, so they are best stored together. An id begins with its cluster.
-    ads.sort(key=lambda ad: str(ad.get("globaljobid")), reverse=True)
+    reader = AdReader(options, schedd.name)
+    ads = schedd.connect().query(f"{constraint} && {FIRST_RUN}", schedd.projection(reader.first_run_attributes))
+    # Jobs of one cluster change together, so they are best stored together.
+    ads.sort(key=lambda ad: ad["clusterid"], reverse=True)
     yield from in_batches(ads, reader, Source.QUEUE, _IMPLIED_BY_FIRST_RUN)
 
 
-def count_waiting(schedd: ScheddAddress, options: AdOptions) -> Iterator[WaitingJobs]:
-    """The schedd groups alike jobs itself, so half a million of them cost the daemon a few ads."""
-    reader, connection = AdReader(options), schedd.connect()
-    routed = "RoutedToJobId" if options.counts_routed_copy else "RoutedFromJobId"
-    # The schedd tests each job, and then each group again. A group has only the projected attributes, so no ProcId.
-    is_extra = f"ProcId < 0 || (JobUniverse == {Universe.PARALLEL} && ProcId > 0)"
-    counts_once = f"{routed} is undefined && ({is_extra}) isnt true"
-    projection = ["Owner", "AcctGroup", "AccountingGroup", "JobStatus", "JobUniverse", "GridResource"]
-    projection += ["RequestCpus", "OriginalCpus", "MaxHosts", "RequestGPUs", "RequestMemory", *reader.cores_attributes]
-
-    def alike(ad: classad2.ClassAd, values: Values, status: Status | None, jobs: float) -> WaitingJobs:
-        # A request that depends on the machine asks for at least one core.
-        cores = reader.cores(ad, values)
-        owner, group = text(values.get("owner")), accounting_group(values)
-        gpus, memory_mib = (jobs * (amount(values.get(name)) or 0) for name in ("requestgpus", "requestmemory"))
-        return WaitingJobs(
-            owner, group, status, int(jobs), jobs * (1 if cores is None else cores), gpus, memory_mib * MIB
-        )
-
-    for ad in connection.query(f"!{_RUNNING} && {counts_once}", projection, opts=htcondor2.QueryOpt.GroupBy):
-        values = read_values(ad, reader.wanted)
-        if (
-            type(status := values.get("jobstatus")) is int
-            and status in STATUS_NAMES
-            and not reader.is_forwarded(values)
-        ):
-            yield alike(ad, values, STATUS_NAMES[JobStatus(status)], amount(values.get("jobcount")) or 0)
-    if schedd.has_unmaterialized_jobs:
-        factories = "ProcId is undefined && JobStatus isnt 5 && (JobMaterializePaused ?: 0) == 0"
-        projection += ["TotalSubmitProcs", "JobMaterializeNextProcId"]
-        for ad in connection.query(factories, projection, opts=htcondor2.QueryOpt.IncludeClusterAd):
-            values = read_values(ad, reader.wanted)
-            submitted, made = amount(values.get("totalsubmitprocs")), amount(values.get("jobmaterializenextprocid"))
-            if submitted is not None and made is not None and submitted > made and not reader.is_forwarded(values):
-                yield alike(ad, values, None, submitted - made)
+def find_submitters(schedd: ScheddAddress) -> Iterator[tuple[str, str]]:
+    """Yield each submitter's name in the queue, with each owner who uses it."""
+    names = ["Owner", "AccountingGroup"]
+    for ad in schedd.connect().query("true", names, opts=htcondor2.QueryOpt.GroupBy, limit=-1):
+        values = read_values(ad, ())
+        if owner := text(values.get("owner")):
+            yield text(values.get("accountinggroup")) or owner, owner

@@ -5,6 +5,7 @@ import fcntl
 import gc
 import os
 import pwd
+import resource
 import select
 import signal
 import sys
@@ -12,12 +13,20 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 _ITEMS_BETWEEN_TRIMS = 5
+_NICENESS = 5
+"""Every answer passes through the daemon's one process, so that should never have to wait for a core."""
+_STACK_BYTES = 120 * 2**20
+"""HTCondor's library walks an expression by recursion. The longest that a schedd takes overflow the usual 8 MiB."""
 _give_memory_back = ctypes.CDLL(None).malloc_trim
 """The C library would keep the 100 MiB that a large answer took."""
 
 
+class LongScans:
+    """A query yields this when its peer has answered, and will now be silent for long while it works."""
+
+
 def die_with_parent(lifeline_fd: int) -> None:
-    """The kernel kills this process when the pipe's other end closes, even while the bindings hold the GIL."""
+    """Have the kernel kill this process when the pipe closes, even while the bindings hold the GIL."""
     fcntl.fcntl(lifeline_fd, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(lifeline_fd, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(lifeline_fd, fcntl.F_SETFL, os.O_ASYNC)
@@ -33,6 +42,11 @@ def serve(connection: Connection, user: str | None = None) -> None:
         os.initgroups(user, account.pw_gid)
         os.setgid(account.pw_gid)
         os.setuid(account.pw_uid)
+    soft_bytes, hard_bytes = resource.getrlimit(resource.RLIMIT_STACK)
+    if 0 < soft_bytes < _STACK_BYTES:
+        wanted_bytes = _STACK_BYTES if hard_bytes == resource.RLIM_INFINITY else min(_STACK_BYTES, hard_bytes)
+        resource.setrlimit(resource.RLIMIT_STACK, (wanted_bytes, hard_bytes))
+    os.nice(_NICENESS)
     gc.set_threshold(500_000)  # Ads come by the 100,000, and form no cycles.
     while True:
         try:

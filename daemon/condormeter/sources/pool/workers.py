@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import Pipe
 from pathlib import Path
@@ -18,15 +18,16 @@ import psutil
 
 from condormeter.errors import CondormeterError
 from condormeter.model.units import MIB
-from condormeter.settings.secrets import credential, read_secret
 from condormeter.settings.sections import CondorSettings
-from condormeter.sources.pool.turns import Turns
+from condormeter.settings.types import credential, read_secret
+from condormeter.sources.pool.worker import LongScans
 
 _LOOK_SECONDS = 0.1
 _QUIET_SECONDS = 0.5
 """A worker that has done nothing for this long is waiting for its peer, so another may have its turn."""
 _BUSY_TIMEOUTS = 30
 """A worker that keeps busy and reports nothing gets this many timeouts."""
+_LONG_SCAN_TIMEOUTS = 20
 _CALLS_TO_FAILING_PEERS = 8
 _MAX_CALLS = 200
 _MAX_RESTING_BYTES = 200 * MIB
@@ -39,14 +40,49 @@ class QueryError(CondormeterError):
     """A collector or schedd gave no complete answer."""
 
     @property
-    def cure(self) -> str:
+    def fix(self) -> str:
         token = (
             "make a token with `condor_token_create -identity condormeter@DOMAIN -authz READ`, allow that identity in "
-            "ALLOW_READ, and name the token's file in condor.token_file"
+            "ALLOW_READ, and put the token into /etc/condormeter/condor-token for the service's next start, or name "
+            "its file in condor.token_file"
         )
         if re.search("(?i)authenticat|authoriz|denied", str(self)):
             return f"It refuses this client: {token}"
         return f"Check that it runs and that this host can reach it. If the pool demands authentication, {token}"
+
+
+class NoAnswerError(QueryError):
+    pass
+
+
+class Turns:
+    """Like a semaphore, but a query that has begun goes before one that has not: its peer will not wait for ever."""
+
+    def __init__(self, count: int) -> None:
+        self._free = count
+        self._urgent_waiters = 0
+        self._lock = threading.Lock()
+        # A large pool has a hundred waiting threads. With a line for each kind, a free turn wakes only one.
+        self._urgent_line, self._ordinary_line = threading.Condition(self._lock), threading.Condition(self._lock)
+
+    @property
+    def is_urgently_wanted(self) -> bool:
+        return self._urgent_waiters > self._free
+
+    def take(self, *, is_urgent: bool) -> None:
+        with self._lock:
+            if is_urgent:
+                self._urgent_waiters += 1
+                self._urgent_line.wait_for(lambda: self._free > 0)
+                self._urgent_waiters -= 1
+            else:
+                self._ordinary_line.wait_for(lambda: self._free > self._urgent_waiters)
+            self._free -= 1
+
+    def give_back(self) -> None:
+        with self._lock:
+            self._free += 1
+            (self._ordinary_line if self._free > self._urgent_waiters else self._urgent_line).notify()
 
 
 class _Worker:
@@ -61,7 +97,7 @@ class _Worker:
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                start_new_session=True,
+                process_group=0,
             )
         finally:
             theirs.close()
@@ -85,14 +121,14 @@ class _Worker:
             if is_computing or activity != earlier:
                 active_at = now
             if now - active_at >= timeout_seconds or now - began > _BUSY_TIMEOUTS * timeout_seconds:
-                raise QueryError(f"no answer within {now - began:.0f} s")
+                raise NoAnswerError(f"no answer within {now - began:.0f} s")
             if now - active_at >= _QUIET_SECONDS:
                 self.give_up_turn()
         message: tuple[str, Any] = self.connection.recv()
         return message
 
     def await_turn(self, *, is_urgent: bool) -> None:
-        """The process is paused meanwhile, as it knows nothing of turns."""
+        """Wait for a turn. The process is paused meanwhile, as it knows nothing of turns."""
         self.process.suspend()
         self.give_up_turn()
         self.turns.take(is_urgent=is_urgent)
@@ -108,7 +144,7 @@ class _Worker:
         return self.process.cpu_times()[:2], self.process.num_ctx_switches()
 
     def needs_replacing(self) -> bool:
-        """The bindings leak sockets, and memory can be left too scattered to give back."""
+        """Tell whether it is worn out. The bindings leak sockets, and memory can be too scattered to give back."""
         return self.calls >= _MAX_CALLS or self.process.memory_info().rss > _MAX_RESTING_BYTES
 
     def end(self) -> None:
@@ -149,7 +185,7 @@ class Workers:
             self._copy_tokens()
 
     def warm_up(self) -> None:
-        """Workers load the bindings while the daemon is still starting."""
+        """Start workers, so that they load the bindings while the daemon is still starting."""
         self._resting += [self._start() for _ in range(min(2, self.settings.workers))]
 
     def __enter__(self) -> Self:
@@ -165,12 +201,15 @@ class Workers:
 
     def call(
         self, function: Callable[[Any, *Arguments], Iterator[T]], peer: Hashable, *arguments: *Arguments
-    ) -> Iterator[T]:
-        """Yields what `function(peer, *arguments)` yields."""
+    ) -> Generator[T, None, None]:
+        """Yield what `function(peer, *arguments)` yields."""
         with self._borrow(is_failing=peer in self._failing_peers) as worker:
             try:
                 worker.connection.send((function, (peer, *arguments)))
-                while (message := worker.receive(self.settings.timeout_seconds, self._stop))[0] == "item":
+                timeout_seconds = self.settings.timeout_seconds
+                while (message := worker.receive(timeout_seconds, self._stop))[0] == "item":
+                    if isinstance(message[1], LongScans):
+                        timeout_seconds = _LONG_SCAN_TIMEOUTS * self.settings.timeout_seconds
                     # Once items come, the peer has sent its answer and will not time out. So this call can wait.
                     if not worker.has_turn or self._turns.is_urgently_wanted:
                         worker.await_turn(is_urgent=False)
@@ -187,7 +226,7 @@ class Workers:
 
     @contextmanager
     def _borrow(self, *, is_failing: bool) -> Iterator[_Worker]:
-        """A call to a peer that has just failed will most likely only wait, so it starts without a turn."""
+        """Lend a worker. A call to a peer that has just failed will most likely wait, so it starts without a turn."""
         with ExitStack() as stack:
             if is_failing:
                 stack.enter_context(self._failing_calls)
@@ -229,7 +268,7 @@ class Workers:
             worker.end()
 
     def _copy_tokens(self) -> bool:
-        """Returns whether they have been renewed. A worker keeps the sessions that it opened with the old ones."""
+        """Copy the tokens, and return whether they are new. A worker keeps the sessions of the old ones."""
         assert self._token_file is not None
         tokens = "".join(f"{line.strip()}\n" for line in read_secret(self._token_file).splitlines())
         if tokens == self._tokens:

@@ -21,3 +21,6 @@ async function refresh() {
 }
 
 if (document.querySelector("main[data-refreshes]")) setInterval(() => document.hidden || refresh(), REFRESH_MS);
+
+// After Back, a browser would show what was typed for the next page above this page's table.
+addEventListener("pageshow", event => event.persisted && [...document.forms].forEach(form => form.reset()));

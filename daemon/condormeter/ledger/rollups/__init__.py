@@ -1,0 +1,1 @@
+"""Totals over periods. The rollups are a cache of them: dropping it loses nothing."""

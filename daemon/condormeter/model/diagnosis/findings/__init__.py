@@ -1,0 +1,1 @@
+"""A subclass of `Finding` that has a name, in any file here, is part of every diagnosis."""

@@ -1,0 +1,1 @@
+"""How much memory and disk a batch's next jobs should start with."""

@@ -1,0 +1,1 @@
+"""The policy for a schedd, as HTCondor configuration."""

@@ -1,0 +1,1 @@
+"""The pool as metrics, for Prometheus to scrape."""
