@@ -133,12 +133,16 @@ def test_a_job_runs_again_once_and_no_other_hold_is_released(sized):
     assert sized.pool.attribute(too_large.id, 'join(" ", JobStatus, NumHolds, MemoryProvisioned)') == "5 2 2048"
     assert sized.pool.attribute(other.id, 'join(" ", JobStatus, NumShadowStarts, HoldReason)') == "5 1 Not today"
     runs = sized.daemon.report("runs", "--sort", "start_time:asc")
-    causes = {job.name: [run["cause"] for run in runs if run["job_id"] == job.id] for job in sized.jobs}
-    assert causes["too-large"] == ["outgrew_size", "out_of_memory"]
-    for name in LIMITED:
-        # A job that is released at once can meet its old slot, which is still being vacated.
-        executed = [cause for cause in causes[name] if cause != "claim_refused"]
-        assert (name, len(sized.pool.clocks(name)), executed) == (name, 2, ["outgrew_size", None])
+    for job in sized.jobs[:1] + sized.jobs[2:]:
+        own = [run for run in runs if run["job_id"] == job.id]
+        # A released job can meet a slot that is still being vacated. Without epoch records, such a start may leave
+        # no reason behind. So the job's own clock tells which runs executed, and the schedd's log how many there were.
+        executed = [
+            [run for run in own if run["start_time"] <= clock["start"]][-1] for clock in sized.pool.clocks(job.name)
+        ]
+        last_cause = "out_of_memory" if job is too_large else None
+        assert pick(executed, "cause") == ["outgrew_size", last_cause], own
+        assert sum(pick(own, "attempts")) == sized.pool.shadow_starts(AP1, job.id), own
 
 
 def test_a_name_matches_only_itself(sized):
