@@ -13,8 +13,6 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 _ITEMS_BETWEEN_TRIMS = 5
-_NICENESS = 5
-"""Every answer passes through the daemon's one process, so that should never have to wait for a core."""
 _STACK_BYTES = 120 * 2**20
 """HTCondor's library walks an expression by recursion. The longest that a schedd takes overflow the usual 8 MiB."""
 _give_memory_back = ctypes.CDLL(None).malloc_trim
@@ -46,7 +44,6 @@ def serve(connection: Connection, user: str | None = None) -> None:
     if 0 < soft_bytes < _STACK_BYTES:
         wanted_bytes = _STACK_BYTES if hard_bytes == resource.RLIM_INFINITY else min(_STACK_BYTES, hard_bytes)
         resource.setrlimit(resource.RLIMIT_STACK, (wanted_bytes, hard_bytes))
-    os.nice(_NICENESS)
     gc.set_threshold(500_000)  # Ads come by the 100,000, and form no cycles.
     while True:
         try:

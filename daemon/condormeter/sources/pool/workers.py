@@ -97,7 +97,8 @@ class _Worker:
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                process_group=0,
+                # A session gets its own share of the CPU. A schedd spins for as long as its reader lags.
+                start_new_session=True,
             )
         finally:
             theirs.close()
