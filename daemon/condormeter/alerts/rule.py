@@ -89,8 +89,8 @@ class RunningRule(Rule):
 
     def breaches(self, scene: Scene) -> Iterator[Breach]:
         groups = [sorted(offenders, key=itemgetter(0), reverse=True) for offenders in self._offenders(scene)]
-        examples = [scene.sighting(offenders[0][1]).as_run(scene.policy) for offenders in groups]
-        for offenders, diagnosis in zip(groups, scene.diagnoses(examples), strict=True):
+        worst_jobs = [offenders[0][1] for offenders in groups]
+        for offenders, diagnosis in zip(groups, scene.diagnoses_of_running(worst_jobs), strict=True):
             profile, findings = diagnosis.case.profile, diagnosis.findings
             worst, wasted, scarcity = offenders[0][1], sum(seconds for seconds, _ in offenders), scene.context.scarcity
             limits = scene.thresholds(worst)

@@ -27,7 +27,8 @@ _HISTORY_SECONDS = 7 * SECONDS_PER_DAY
 _PROFILE_SECONDS = 900
 """The profile of a batch's running jobs serves for this long. HTCondor's own samples are no fresher."""
 _PROFILED_JOBS_PER_SECOND = 10
-"""A large batch's profile takes seconds to make, so it is renewed less often."""
+"""A large batch's profile takes seconds to make, so it and the batch's diagnoses are renewed less often."""
+_request_of = attrgetter("job_type", "executable", "cores", "gpus", "requested_memory_bytes")
 
 
 class _Profiled(NamedTuple):
@@ -36,6 +37,8 @@ class _Profiled(NamedTuple):
     time: int
     broken_rules: int
     profiles: dict[Kind, Profile]
+    diagnoses: dict[object, Diagnosis]
+    """By a job's request."""
 
 
 RunningProfiles = dict[BatchName, _Profiled]
@@ -104,15 +107,33 @@ class Scene:
         stage_as_open_runs(self.ledger, (self.sighting(job).as_run(self.policy) for job in jobs))
         return diagnose_kinds(self.ledger, found, self.context, week)
 
+    def diagnoses_of_running(self, jobs: Sequence[RunningJob]) -> list[Diagnosis]:
+        """Return the same for jobs that run. For a large batch, it may be that of an earlier poll."""
+        found = [
+            known.diagnoses.get(_request_of(job)) if (known := self._recent((job.owner, job.batch))) else None
+            for job in jobs
+        ]
+        due = [job for job, diagnosis in zip(jobs, found, strict=True) if diagnosis is None]
+        new = self.diagnoses([self.sighting(job).as_run(self.policy) for job in due])
+        for job, diagnosis in zip(due, new, strict=True):
+            self.running_profiles[job.owner, job.batch].diagnoses[_request_of(job)] = diagnosis
+        return [diagnosis or new.pop(0) for diagnosis in found]
+
+    def _recent(self, batch: BatchName) -> _Profiled | None:
+        """Return what is known of a batch, if it is too soon for one so large to be profiled again."""
+        known, jobs = self.running_profiles.get(batch), self.running_by_batch[batch]
+        return known if known and abs(self.time - known.time) < len(jobs) // _PROFILED_JOBS_PER_SECOND else None
+
     def _running_profile(self, kind: Kind) -> Profile | None:
         batch = kind[:2]
+        if (recent := self._recent(batch)) and kind in recent.profiles:
+            return recent.profiles[kind]
         jobs, known = self.running_by_batch[batch], self.running_profiles.get(batch)
-        if known and kind in known.profiles and abs(self.time - known.time) < len(jobs) // _PROFILED_JOBS_PER_SECOND:
-            return known.profiles[kind]
         broken = sum(len(job.broken_rules or ()) for job in jobs)
         if known is None or abs(known.broken_rules - broken) > broken / 10:
             runs = (self.sighting(job).as_run(self.policy) for job in jobs)
-            known = self.running_profiles[batch] = _Profiled(self.time, broken, profiles_of_runs(self.ledger, runs))
+            known = _Profiled(self.time, broken, profiles_of_runs(self.ledger, runs), {})
+            self.running_profiles[batch] = known
         return known.profiles.get(kind)
 
 
@@ -120,7 +141,7 @@ def _showing_requests(jobs: list[RunningJob]) -> Iterator[RunningJob]:
     """Yield each request's first start, last start and last cluster. Those tell whether a batch has been mended."""
     by_request = defaultdict(list)
     for job in jobs:
-        by_request[job.job_type, job.executable, job.cores, job.gpus, job.requested_memory_bytes].append(job)
+        by_request[_request_of(job)].append(job)
     for alike in by_request.values():
         yield min(alike, key=attrgetter("start_time"))
         yield max(alike, key=attrgetter("start_time"))
