@@ -24,7 +24,17 @@ MAX_JOBS_PER_OWNER = 2000000
 PER_JOB_HISTORY_DIR =
 EVENT_LOG =
 CLASSAD_LIFETIME = 30000
-ALLOW_ADVERTISE_SCHEDD = *
+"""
+FURTHER_SCHEDD = """
+{name} = $(SCHEDD)
+{name}_ARGS = -local-name {name}
+{name}.SCHEDD_NAME = {name}@pool.test
+{name}.SCHEDD_LOG = $(LOG)/{name}
+{name}.SPOOL = $(POOL_DIR)/{name}
+{name}.HISTORY = $(POOL_DIR)/{name}/history
+{name}_ENVIRONMENT = "_CONDOR_SPOOL=$(POOL_DIR)/{name}"
+DAEMON_LIST = $(DAEMON_LIST) {name}
+DC_DAEMON_LIST = $(DC_DAEMON_LIST) {name}
 """
 
 
@@ -33,8 +43,14 @@ class Bench:
         self.directory, self.influx = Path(directory), influx
         self._numbers = itertools.count()
 
-    def pool(self):
-        return Pool("25", QUIET_POOL, daemon_ads=1)
+    def pool(self, further_schedds=()):
+        names = [schedd.partition("@")[0] for schedd in further_schedds]
+        config = QUIET_POOL + "".join(FURTHER_SCHEDD.format(name=name) for name in names)
+        pool = Pool("25", config, daemon_ads=1 + len(names))
+        for name in names:
+            (spool := pool.directory / name).mkdir()
+            spool.chmod(0o777)
+        return pool
 
     def new_database(self):
         """The one before goes, so that its compactions do not weigh on the next measurement."""
@@ -59,10 +75,10 @@ class Bench:
 
     def yardstick(self, *arguments, pool=None):
         command = [sys.executable, Path(__file__).with_name("yardsticks.py"), *arguments]
-        return run(command, environment(), pool and pool.schedd_process(AP1))
+        return run(command, environment(), pool.schedd_processes() if pool else ())
 
     def cold(self, pool, measurement, expected):
-        cost = run([*COMMAND, "run", "--once"], self.new_daemon(pool).environment, pool.schedd_process(AP1))
+        cost = run([*COMMAND, "run", "--once"], self.new_daemon(pool).environment, pool.schedd_processes())
         assert self.count(measurement) == expected
         return cost
 
@@ -76,7 +92,7 @@ def stepping(daemon, pool):
     ) as process:
 
         def poll():
-            with measuring(process.pid, pool.schedd_process(AP1)) as cost:
+            with measuring(process.pid, pool.schedd_processes()) as cost:
                 print(file=process.stdin, flush=True)
                 assert (answer := process.stdout.readline()) == "ok\n", answer
             return cost

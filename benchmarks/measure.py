@@ -20,7 +20,7 @@ class Cost:
 
 
 @contextmanager
-def measuring(pid, schedd=None):
+def measuring(pid, schedds=()):
     """Memory is the sum of the resident sizes, so shared libraries count once for each process."""
     cost, done = Cost(), threading.Event()
 
@@ -31,7 +31,7 @@ def measuring(pid, schedd=None):
                 cost.peak_mib = max(cost.peak_mib, sum(member.memory_info().rss for member in family) / 2**20)
 
     def schedd_cpu_seconds():
-        return sum(schedd.cpu_times()[:4]) if schedd else 0
+        return sum(sum(schedd.cpu_times()[:4]) for schedd in schedds)
 
     watcher, before = threading.Thread(target=watch), schedd_cpu_seconds()
     watcher.start()
@@ -42,15 +42,15 @@ def measuring(pid, schedd=None):
         cost.seconds = time.monotonic() - began
         done.set()
         watcher.join()
-    time.sleep(0.5 if schedd else 0)  # Its forked children count once it has reaped them.
+    time.sleep(0.5 if schedds else 0)  # A schedd's forked children count once it has reaped them.
     cost.schedd_cpu_seconds = schedd_cpu_seconds() - before
 
 
-def run(command, environment, schedd=None):
+def run(command, environment, schedds=()):
     with subprocess.Popen(
         list(map(str, command)), env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
     ) as process:
-        with measuring(process.pid, schedd) as cost:
+        with measuring(process.pid, schedds) as cost:
             complaints = process.communicate()[1]
         assert process.returncode == 0, complaints.decode()
     return cost

@@ -1,6 +1,7 @@
 """Running jobs on a real schedd."""
 
-from contextlib import ExitStack
+import re
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from statistics import fmean
 
@@ -13,21 +14,22 @@ JOBS = 100_000
 SAMPLE_EVERY_POLLS = 5
 
 
-def churn(pool, jobs, turn):
-    pool.run("./load", AP1, "churn", jobs, turn, user="alice")
-    wait_until(
-        lambda: not pool.run("condor_q", "-all", "-limit", 1, "-constraint", "JobStatus == 3", "-af", "ProcId"),
-        "the removals",
-        300,
-        1,
-    )
+def load(pool, schedds, *arguments):
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda schedd: pool.run("./load", schedd, *arguments, user="alice"), schedds))
 
 
-def steady(poll, pool, jobs, first_turn=0):
+def churn(pool, jobs, turn, schedds):
+    load(pool, schedds, "churn", jobs, turn)
+    removed = "condor_q", "-global", "-all", "-limit", 1, "-constraint", "JobStatus == 3", "-af", "ProcId"
+    wait_until(lambda: not re.search(r"\d", pool.run(*removed)), "the removals", 300, 1)
+
+
+def steady(poll, pool, jobs, first_turn=0, schedds=(AP1,)):
     """The mean over a whole sample interval."""
     costs = []
     for turn in range(first_turn, first_turn + SAMPLE_EVERY_POLLS):
-        churn(pool, jobs, turn)
+        churn(pool, jobs, turn, schedds)
         costs.append(poll())
     return combined(costs, fmean)
 
@@ -62,20 +64,18 @@ def idle(bench):
 
 
 def scale(bench):
-    """One real schedd with 20,000 jobs, which the collector lists under many names."""
+    """Fifty real schedds with 20,000 jobs each. They take about 6 GiB."""
     jobs, turns = 20_000, count(0, SAMPLE_EVERY_POLLS)
-    with bench.pool() as pool:
-        pool.run("./load", AP1, "running", jobs, user="alice")
-        address = pool.run("condor_status", "-schedd", "-af", "MyAddress").strip()
+    names = [AP1, *(f"many{number}@pool.test" for number in range(1, 50))]
+    with bench.pool(names[1:]) as pool:
+        load(pool, names, "running", jobs)
 
         def cycles(schedds):
-            with ExitStack() as aliases:
-                for number in range(1, schedds):
-                    aliases.enter_context(pool.advertised(f"alias{number}", address))
-                with stepping(bench.new_daemon(pool), pool) as poll:
-                    cold = poll()
-                    assert bench.count("condor_running") == pool_jobs(pool) * schedds
-                    return cold, steady(poll, pool, jobs, next(turns))
+            polled = names[:schedds]
+            with stepping(bench.new_daemon(pool, condor_include_schedds=" ".join(polled)), pool) as poll:
+                cold = poll()
+                assert bench.count("condor_running") == sum(pool_jobs(pool, schedd) for schedd in polled)
+                return cold, steady(poll, pool, jobs, next(turns), polled)
 
         # The large pool takes minutes, in which the machine's speed drifts. So the small one runs on either side.
         before, large, after = cycles(5), cycles(50), cycles(5)
@@ -85,5 +85,5 @@ def scale(bench):
         show(f"{name}, 1,000,000 jobs on 50", large[index], small, "11; 2 GiB" + "; 60 s" * index)
 
 
-def pool_jobs(pool):
-    return len(pool.run("condor_q", "-all", "-constraint", "JobStatus == 2", "-af", "ProcId").split())
+def pool_jobs(pool, schedd):
+    return len(pool.run("condor_q", "-name", schedd, "-all", "-constraint", "JobStatus == 2", "-af", "ProcId").split())

@@ -189,6 +189,8 @@ class Pool:
     def processes(self, name):
         return [child for child in psutil.Process(self.master.pid).children(recursive=True) if child.name() == name]
 
+    def schedd_processes(self):
+        return [child for child in psutil.Process(self.master.pid).children() if child.name() == "condor_schedd"]
+
     def schedd_process(self, schedd):
-        daemons = [child for child in psutil.Process(self.master.pid).children() if child.name() == "condor_schedd"]
-        return next(daemon for daemon in daemons if ("AP2" in daemon.cmdline()) == (schedd == AP2))
+        return next(daemon for daemon in self.schedd_processes() if ("AP2" in daemon.cmdline()) == (schedd == AP2))

@@ -1,6 +1,7 @@
 """Alert rules and state with default settings, on made-up polls."""
 
 import json
+import re
 
 import pytest
 
@@ -123,6 +124,21 @@ def test_advice_allows_for_transfers_and_for_the_batchs_other_runs(watch):
     assert watcher.run(2, lambda age: age / 2, RequestCpus=4) == ["FIRING low_efficiency"]
     assert "File transfer took" in watcher.last_text
     assert "request_cpus" not in watcher.last_text
+
+
+@pytest.mark.parametrize(("jobs", "advised_cores"), [(10, ["2", "5", "5"]), (1000, ["2", "2", "5"])])
+def test_a_large_batchs_advice_is_renewed_less_often(watch, jobs, advised_cores):
+    watcher = watch()
+
+    def advised_at(age, sample_age):
+        sample = {"RequestCpus": 16, "RemoteUserCpu": 1.5 * sample_age, "StatsLifetimeStarter": sample_age}
+        lines = watcher.at(age, *(running(age, cluster, **sample) for cluster in range(1, jobs + 1)))
+        return re.findall(r"request_cpus = (\d+)", "".join(lines))
+
+    advised_at(3000, 3000)
+    advised = advised_at(7200, 7200)
+    watcher.record([finished(7200, 4.5 * 7200, 5000, RequestCpus=16)])
+    assert advised + advised_at(7260, 7200) + advised_at(7320, 7200) == advised_cores
 
 
 def test_a_flood_of_alerts_makes_one_message(watch):

@@ -27,7 +27,7 @@ from condormeter.ledger.schedds import (
 )
 from condormeter.model.running.jobs import RunningJob
 from condormeter.model.running.queue import OVERLAP_SECONDS, Followed, JobCount, Queue, Scan, last_seen_ads
-from condormeter.model.runs.evidence import CLOCK_SLACK_SECONDS, Observation, Source, job_key
+from condormeter.model.runs.evidence import CLOCK_SLACK_SECONDS, Observation, Source, job_key, split_job_key
 from condormeter.model.runs.gaps import HISTORY_KINDS, Gap
 from condormeter.model.waiting import WaitingJobs
 from condormeter.settings.ad_options import AdOptions
@@ -134,7 +134,7 @@ class Poll:
                     yield from self._read_ended(may_be_long=True)
             if self.error is None and self.queue.time and self._arrivals.is_mark_due(self.queue.time):
                 with self._attempt():
-                    yield from self._mark_arrivals()
+                    yield from self._mark_arrivals(waiting or [])
             # A job that was on record before its schedd was renamed keeps the old name.
             for name in (self.name, *FORMER_NAMES.get(self.ledger, self.name)):
                 self.recorder.count_poll(name, is_last=is_last and self.error is None)
@@ -298,8 +298,11 @@ class Poll:
             self._counting = self._threads.submit(list, chain.from_iterable(query))
         return self._counting
 
-    def _mark_arrivals(self) -> Iterator[Progress]:
-        (cluster,) = self.workers.call(queue.find_highest_cluster, self.schedd, self._arrivals.highest_cluster)
+    def _mark_arrivals(self, waiting: list[WaitingJobs]) -> Iterator[Progress]:
+        # Each step of the search walks the queue, so it starts from the last of the waiting jobs.
+        last_key = max((ids.last_key for own in waiting if own.status for ids in own.ids), default=0)
+        known_cluster = max(self._arrivals.highest_cluster, split_job_key(last_key)[0])
+        (cluster,) = self.workers.call(queue.find_highest_cluster, self.schedd, known_cluster)
         yield from self._read_ended()  # A higher one may just have left the queue.
         self._arrivals.mark(self.queue.time, cluster)
 

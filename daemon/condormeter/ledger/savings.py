@@ -1,6 +1,5 @@
 """Each batch's totals by month and request, from which its savings are worked out."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from condormeter.ledger.rollups.reading import Query
 from condormeter.ledger.rollups.subjects import PROFILES
 from condormeter.ledger.usage import priced_totals
 from condormeter.model.accounts import Rates
+from condormeter.model.dags.files import split_default_batch
 from condormeter.model.diagnosis.profile import Ending, Profile, Totals
 from condormeter.model.diagnosis.requests import Request
 from condormeter.model.sizing.savings import Stint
@@ -47,7 +47,7 @@ def request_parts(ledger: Ledger, filter_: Filter, edges: Sequence[int], prices:
         owner, batch, job_type, executable, cores, gpus, _, ending = charge.names
         times, totals = charge.amounts[: len(REQUEST_TIMES)], Totals(*charge.amounts[len(REQUEST_TIMES) :])
         request = request_of(cores, gpus, totals.requested_memory_bytes, times)
-        batch = re.sub(r"(?<=[+])\d+$", "", batch) if batch and job_type else batch  # DAGMan adds its cluster.
+        batch = split_default_batch(batch)[0] if job_type else batch
         name = " ".join(filter(None, (batch, job_type, executable))) or None
         found[owner, batch, job_type, executable].append(
             Part(charge.period_time, owner, name, charge.names[4:7], request, Ending(ending), totals, charge.rates)

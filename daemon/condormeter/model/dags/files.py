@@ -12,6 +12,9 @@ _SEPARATOR = re.compile(r"([_.:\-+])")
 _NUMBERING = re.compile(r"(?:ID)?(?:\d+|(?=.*\d)[0-9A-F]{3,}|(?=.*\d)[0-9a-f]{4,})")
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
+CLUSTER_IN_BATCH = "[+][0-9]{1,10}$"
+"""DAGMan names a batch after the top DAG's file and cluster, and hands that name down."""
+
 
 class NodeKind(StrEnum):
     """Nodes that stand outside the graph of parents and children."""
@@ -95,3 +98,9 @@ def _without_numbering(text: str, node: str) -> str:
     if len(pieces) == 1 or not _NUMBERING.fullmatch(pieces[-1]):
         name = (name or node).rstrip("0123456789")
     return name.strip("_.:-") or "node"
+
+
+def split_default_batch(batch: str | None) -> tuple[str | None, int | None]:
+    """Return a batch's name without the top DAGMan's cluster, and that cluster. Other names stay whole."""
+    found = re.search(CLUSTER_IN_BATCH, batch or "")
+    return (found.string[: found.start() + 1], int(found[0])) if found else (batch, None)

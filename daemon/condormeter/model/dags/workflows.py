@@ -1,19 +1,16 @@
 """Gather the tries at DAG nodes into workflows, across rescues, retries, splices and sub-DAGs."""
 
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from operator import attrgetter
 
 from msgspec import Struct
 
-from condormeter.model.dags.files import DagEvent, DagEventKind, DagFile, file_name, files_by_dag
+from condormeter.model.dags.files import DagEvent, DagEventKind, DagFile, file_name, files_by_dag, split_default_batch
 from condormeter.model.dags.nodes import NodeKey, NodeTry
 from condormeter.model.facts import Job
 from condormeter.model.units import SECONDS_PER_DAY
 
-_DEFAULT_BATCH = re.compile(r".*\+(\d{1,10})")
-"""DAGMan names a batch after the top DAG's file and cluster, and hands that name down."""
 _MOST_NESTING = 20
 _MAX_PAUSE_SECONDS = 7 * SECONDS_PER_DAY
 """After so long without any node, the same DAGMan id is taken for another DAGMan. Ids are reused."""
@@ -95,8 +92,7 @@ def dagman_ids_of(job: Job) -> set[int]:
 
 
 def _top_id(job: Job) -> int | None:
-    found = _DEFAULT_BATCH.fullmatch(job.batch) if job.batch else None
-    return int(found[1]) if found else None
+    return split_default_batch(job.batch)[1]
 
 
 class _IdUses:

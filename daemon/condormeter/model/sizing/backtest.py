@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from condormeter.model.facts import Cause
 from condormeter.model.sizing.batches import PastRun, Sizes
-from condormeter.model.sizing.method import MOST_RUNS
+from condormeter.model.sizing.method import MOST_RUNS, saved_byte_seconds
 
 _RELEARNING_SHARE = 0.1
 """To learn anew for each job would take time that grows with the square."""
@@ -21,8 +21,10 @@ class SizedTry(NamedTuple):
 
     @property
     def saved_byte_seconds(self) -> float:
-        """A lost try counts as a whole run, since nobody knows when the peak came."""
-        return self.run.seconds * ((0 if self.has_outgrown else self.run.batch.memory_bytes) - self.memory_bytes)
+        run = self.run
+        return saved_byte_seconds(
+            run.seconds, run.batch.memory_bytes, self.memory_bytes, has_outgrown=self.has_outgrown
+        )
 
 
 def sized_tries(

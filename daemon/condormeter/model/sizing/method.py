@@ -48,6 +48,11 @@ def bytes_to_request(peak_bytes: float, exceeded_limit_bytes: float = 0) -> int:
     return _rounded(max(peak_bytes * _HEADROOM, exceeded_limit_bytes * GROWTH))
 
 
+def saved_byte_seconds(seconds: float, request_bytes: int, size_bytes: int, *, has_outgrown: bool) -> float:
+    """Return what a size frees of one run. A lost try counts as a whole run, since nobody knows when the peak came."""
+    return seconds * ((0 if has_outgrown else request_bytes) - size_bytes)
+
+
 def best_size(peaks: Sequence[Peak], request_bytes: int, cores_bytes: float) -> Size | None:
     """Return the size for the next jobs, or None if none is worth it. The peaks are in order of time.
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from math import ceil
 
+from condormeter.model.dags.files import CLUSTER_IN_BATCH
 from condormeter.model.runs.sized import (
     LIMIT_HOLDS,
     MEMORY_WORDS,
@@ -23,8 +24,8 @@ _PLAIN_KEY = re.compile(r"\w[\w.+/=-]*", re.ASCII)
 _MOST_PATTERNS = 2000
 """A schedd tries them one by one for each new job, whereas it looks a plain key up."""
 _EXECUTABLE = 'strcat("x/", replace(".*/", Cmd, "", "s"))'
-_DAG = 'strcat("d/", replace("[0-9]+$", JobBatchName, ""))'
-_HAS_DEFAULT_NAME = 'DAGNodeName isnt undefined && regexp("[+][0-9]+$", JobBatchName)'
+_DAG = f'strcat("d/", replace("{CLUSTER_IN_BATCH}", JobBatchName, "+"))'
+_HAS_DEFAULT_NAME = f'DAGNodeName isnt undefined && regexp("{CLUSTER_IN_BATCH}", JobBatchName)'
 _NAME = (
     f"ifThenElse(JobBatchName is undefined, {_EXECUTABLE}, ifThenElse({_HAS_DEFAULT_NAME}, {_DAG}, "
     f'strcat("b/", JobBatchName)))'

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from condormeter.model.diagnosis.finding import suggestions
 from condormeter.model.sizing.batches import peaks_of
-from condormeter.model.sizing.method import LEAST_RUNS, MOST_RUNS, OUT_OF_ROOM_SHARE, Peak
+from condormeter.model.sizing.method import LEAST_RUNS, MOST_RUNS, OUT_OF_ROOM_SHARE, Peak, saved_byte_seconds
 from condormeter.model.units import GIB
 from condormeter.reports.columns import columns, headings
 from condormeter.reports.diagnoses import context_of, diagnoses
@@ -92,8 +92,8 @@ def _row(learnt: Learnt) -> Row:
     if memory is None:
         return row
     saved = sum(
-        peak.seconds * (batch.memory_bytes * (peak.size_bytes <= memory.size_bytes) - memory.size_bytes)
-        for peak in peaks_of(runs, "memory")
+        saved_byte_seconds(seconds, batch.memory_bytes, memory.size_bytes, has_outgrown=peak_bytes > memory.size_bytes)
+        for peak_bytes, seconds in peaks_of(runs, "memory")
     )
     fitting = f"{sum(peak <= memory.size_bytes for peak in known):,} of {counted(len(peaks), 'job')}"
     return row | {

@@ -364,4 +364,6 @@ def _larger_request(case: Case, resource: str, limit_bytes: int) -> tuple[int | 
     advice = f"{evidence}: set request_{resource} = {submit_size(wanted_bytes)}"
     if has_completed and (job is not None or not limit_bytes):
         return wanted_bytes, f"{advice} from the start."
+    if has_completed:  # The totals do not tell whether the jobs that were stopped are among those that completed.
+        return wanted_bytes, f"{advice}. Raise it further if jobs are still stopped."
     return wanted_bytes, f"{advice}. A run that is stopped does not show its peak, so it may need more still."
