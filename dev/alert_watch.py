@@ -27,7 +27,7 @@ class AlertWatch:
         self.configure(settings)
 
     def configure(self, settings):
-        self._settings = settings
+        self._settings, self._profiles = settings, {self.schedd: {}, WHOLE_LEDGER: {}}
         self.evaluator, self.notifier = AlertEvaluator(settings), Notifier(self.ledger, settings)
         self.alerts = Alerts(self.ledger, self.evaluator, self.notifier)
 
@@ -45,7 +45,7 @@ class AlertWatch:
             self.running[key] = follow(before.get(key), self.reader.read(as_classad(ad), Source.QUEUE), 0, 0, Policy())
             self.evaluator.review(self.running[key])
         for schedd in (self.schedd, WHOLE_LEDGER):
-            scene = Scene(schedd, time, self.running.values(), self.ledger, self._settings)
+            scene = Scene(schedd, time, self.running.values(), self.ledger, self._settings, self._profiles[schedd])
             readings += self.alerts.update(
                 Origin("pool", schedd or None), scene, self.evaluator.breaches(scene), time * 10**9
             )
