@@ -37,8 +37,12 @@ OUTCOMES = {
 
 
 def may_be_refused(run):
-    """A busy startd now and then refuses a restart. Without an epoch record, that is a moment's run of unknown end."""
-    return run["outcome"] in ("not_started", "unknown") and not run["cpu_seconds"] and (run["wall_seconds"] or 0) <= 2
+    """A startd that is still vacating refuses a restart, at once or after the shadow has tried for ten seconds.
+
+    Without an epoch record, the first is a moment's run of unknown end.
+    """
+    is_a_moment = run["outcome"] == "unknown" and not run["cpu_seconds"] and (run["wall_seconds"] or 0) <= 2
+    return run["outcome"] == "not_started" or is_a_moment
 
 
 def executed_runs(played, name):
@@ -138,7 +142,7 @@ def test_tags_energy_and_waits(played):
     assert failing["project"] == scenario.HOSTILE.replace('\\"', '"').replace("\\", "%5C")
     assert failing["exit_code"] == 7
     assert played.points("condor_run", "second")[0]["schedd"] == AP2
-    _, after_hold = executed_runs(played, "held")
+    after_hold = sorted(played.points("condor_run", "held"), key=lambda run: run["start_time"])[1]
     # A release that no poll saw is taken to be the next start.
     assert after_hold["held_seconds"] >= logged_seconds(played, "held", 12, 13) - overhead_seconds(played, ["held"])
     assert after_hold["wait_seconds"] >= after_hold["held_seconds"]
@@ -206,10 +210,7 @@ def test_polls_history_files_and_the_event_log_agree(played, tmp_path):
         rows = report("runs", "--schedd", AP1, "--owner", "alice", *arguments)
         # DAG nodes log elsewhere, and a log cannot time an attempt that never executed.
         logged = (
-            row
-            for row in rows
-            if row["universe"] != "scheduler" and not row["dag_node"] and row["outcome"] != "not_started"
-            if not may_be_refused(row)
+            row for row in rows if row["universe"] != "scheduler" and not row["dag_node"] and not may_be_refused(row)
         )
         return sorted(logged, key=lambda row: (row["job_id"], row["start_time"]))
 

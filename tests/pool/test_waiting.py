@@ -122,8 +122,9 @@ def test_without_a_ledger_the_pool_is_that_of_htcondors_configuration(watched, t
 
 
 def ended(watched, name):
+    """The runs that executed. A restart can first meet a slot that is still being vacated."""
     wait_until(lambda: watched.daemon.report("jobs", "--batch", name), f"{name} to end", 200, pause_seconds=3)
-    return watched.daemon.report("runs", "--batch", name)
+    return [run for run in watched.daemon.report("runs", "--batch", name) if run["outcome"] != "not_started"]
 
 
 @pytest.mark.parametrize("name", ["retry", "portable"])
