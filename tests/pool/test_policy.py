@@ -17,7 +17,7 @@ from dev.made_up import finished, save
 from dev.pool import AP1, SUITES, Pool
 from dev.scenarios import sizing
 from dev.scenarios.jobs import Job
-from tests.helpers import pick
+from tests.helpers import pick, unix
 
 GIB = 2**30
 ODD_NAMES = ["$(LOCAL_DIR) $ENV(HOME)", "x\n@sizes\nALLOW_WRITE = *", "/.*/", 'a "b" \\', "é #世界", "Case", "*"]
@@ -138,7 +138,8 @@ def test_a_job_runs_again_once_and_no_other_hold_is_released(sized):
         # A released job can meet a slot that is still being vacated. Without epoch records, such a start may leave
         # no reason behind. So the job's own clock tells which runs executed, and the schedd's log how many there were.
         executed = [
-            [run for run in own if run["start_time"] <= clock["start"]][-1] for clock in sized.pool.clocks(job.name)
+            [run for run in own if unix(run["start_time"]) <= clock["start"]][-1]
+            for clock in sized.pool.clocks(job.name)
         ]
         last_cause = "out_of_memory" if job is too_large else None
         assert pick(executed, "cause") == ["outgrew_size", last_cause], own
