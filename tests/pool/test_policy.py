@@ -105,10 +105,13 @@ def sized(both, request):
 def test_the_batch_completes_in_half_the_time_and_only_the_large_jobs_run_twice(sized):
     batches = sized.batches
     assert batches.seconds_after <= batches.seconds_before / 2
-    asked = "condor_history", "-name", AP1, batches.second, "-af", "ProcId", "ExitCode", "MemoryProvisioned", "NumHolds"
-    assert sorted(sized.pool.run(*asked).splitlines()) == sorted(
+    asked = "condor_history", "-name", AP1, batches.second, "-af"
+    assert sorted(sized.pool.run(*asked, "ProcId", "ExitCode", "RequestMemory", "NumHolds").splitlines()) == sorted(
         f"{proc} 0 1280 1" if proc in sizing.LARGE_PROCS else f"{proc} 0 128 undefined" for proc in range(sizing.JOBS)
     )
+    # A small job that starts late can take over the claim of a large one.
+    small_slots = sized.pool.run(*asked, "MemoryProvisioned").split().count("128")
+    assert sizing.JOBS - 2 * len(sizing.LARGE_PROCS) <= small_slots <= sizing.JOBS - len(sizing.LARGE_PROCS)
 
 
 def test_a_lost_first_try_is_explained_free_and_taken_off_the_saving(sized):

@@ -6,6 +6,8 @@ import time
 import pytest
 from pytest import approx
 
+from condormeter.model.facts import Job, Run
+from condormeter.model.runs.sized import apply_sizes
 from dev.made_up import DAY, HOUR, T0, finished, save
 from tests.helpers import HOSTILE_TEXTS, cli, pick, report, succeed
 
@@ -162,3 +164,21 @@ def test_a_job_whose_own_request_has_replaced_the_policys_is_not_called_sized(as
     marks = {"CondormeterSizedMemory": 128, "CondormeterOwnMemory": 2048}
     ads = [ad for own in (128, 2048, 4096) for ad in batch([50], own, request_mib=own, **marks)]
     assert pick(ask("jobs", ads), "sized_memory_bytes") == [128 * MIB, None, None]
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "last_request_mib", "causes"),
+    [
+        (["evicted"], 2048, ["outgrew_size"]),
+        (["evicted"], 128, ["unknown"]),
+        (["not_started"], 128, ["unknown"]),
+        (["evicted", "not_started"], 2048, ["outgrew_size", "unknown"]),
+    ],
+    ids=["grown", "another job's slot", "refused", "grown and refused"],
+)
+def test_a_larger_slot_alone_does_not_show_that_a_job_outgrew_its_size(outcomes, last_request_mib, causes):
+    """A schedd gives a job any claim that is large enough. No poll has seen these runs' peaks."""
+    job = Job(sized_memory_bytes=128 * MIB, own_memory_bytes=2 * GIB, requested_memory_bytes=last_request_mib * MIB)
+    runs = [Run(outcome=outcome, cause="unknown", allocated_memory_bytes=128 * MIB) for outcome in outcomes]
+    apply_sizes(job, [*runs, Run(outcome="completed", allocated_memory_bytes=2 * GIB)])
+    assert [run.cause for run in runs] == causes

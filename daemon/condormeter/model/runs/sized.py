@@ -3,7 +3,7 @@
 import re
 from math import inf
 
-from condormeter.model.facts import SIZING_FACTS, Basis, Cause, Job, Run
+from condormeter.model.facts import SIZING_FACTS, Basis, Cause, Job, Outcome, Run
 
 LIMIT_HOLDS = {21: "StartdHeldJob", 26: "SystemPolicy", 34: "JobOutOfResources"}
 """By code, their names in NumHoldsByReason. After the first such hold, a sized job asks for its owner's request."""
@@ -27,17 +27,22 @@ def apply_sizes(job: Job, runs: list[Run]) -> None:
         for name in SIZING_FACTS:
             setattr(run, name, getattr(job, name))
         if job.sized_memory_bytes and job.own_memory_bytes and place <= first:
-            # A poll may have missed the peak. Then the next run's larger slot shows that the policy has seen it.
-            has_grown = any(
-                own.allocated_memory_bytes == job.own_memory_bytes for own in runs[place + 1 : min(place + 2, first)]
+            is_over = run.outcome != Outcome.NOT_STARTED and (
+                (run.memory_bytes or 0) > job.sized_memory_bytes or _has_grown(job, runs, range(place + 1, first))
             )
-            is_over = has_grown or (run.memory_bytes or 0) > job.sized_memory_bytes
             _mark_memory(
                 run, job.sized_memory_bytes, job.own_memory_bytes, is_over=is_over, is_before_hold=first < len(runs)
             )
         if job.sized_disk_bytes and place <= first < len(runs):
             run.requested_disk_bytes = job.sized_disk_bytes
             run.cause = Cause.OUTGREW_SIZE if run.cause == Cause.OUT_OF_DISK else run.cause
+
+
+def _has_grown(job: Job, runs: list[Run], later_places: range) -> bool:
+    """A poll may have missed a peak. Then the next run's larger slot shows that the policy has seen it."""
+    following = next((runs[place] for place in later_places if runs[place].outcome != Outcome.NOT_STARTED), Run())
+    # A job that still asks for its size has only taken over another job's slot.
+    return following.allocated_memory_bytes == job.own_memory_bytes == job.requested_memory_bytes
 
 
 def _has_size(job: Job, runs: list[Run], *, has_limit_hold: bool) -> bool:
