@@ -73,6 +73,18 @@ def test_a_size_follows_a_batch_that_grows(ask):
     assert 2000 * MIB <= row["sized_memory_bytes"] <= 2560 * MIB
 
 
+def test_a_size_leaves_room_for_a_steady_rise(ask):
+    (row,) = ask("sizes", batch([1000 + 10 * step for step in range(40)]))
+    assert row["sized_memory_bytes"] >= (1000 + 10 * 55) * MIB
+
+
+@pytest.mark.parametrize(("peak_mib", "size_mib"), [(20, 128), (900, 1024)])
+def test_a_rise_that_fits_into_the_size_does_not_raise_it(ask, peak_mib, size_mib):
+    peaks_mib = [peak_mib + step / 100 for step in range(200)]
+    (row,) = ask("sizes", batch([3000, *peaks_mib], request_mib=4096))
+    assert row["sized_memory_bytes"] == size_mib * MIB
+
+
 def test_failed_runs_show_no_peak(ask):
     (row,) = ask("sizes", batch([20] * 500, ExitCode=1, seconds=5) + batch([3000] * 10, 2, T0 + DAY))
     assert row["sized_memory_bytes"] >= 3000 * MIB

@@ -68,7 +68,10 @@ def best_size(peaks: Sequence[Peak], request_bytes: int, cores_bytes: float) -> 
         size = _cheapest(peaks[-_RECENT_RUNS:], request_bytes, cores_bytes)
     if size and (growth := _growth(recent)) > 1:
         most_bytes = bytes_to_request(max(peak.size_bytes for peak in peaks if peak.size_bytes < inf))
-        size = size._replace(size_bytes=min(most_bytes, _rounded(size.size_bytes * growth)))
+        # A size is rounded up, so it may have room already for twice the rise.
+        fitting_bytes = max((peak for peak in recent if peak <= size.size_bytes), default=inf)
+        if fitting_bytes * growth**2 > size.size_bytes:
+            size = size._replace(size_bytes=min(most_bytes, _rounded(size.size_bytes * growth)))
     return size if size and size.size_bytes <= _WORTH_IT * request_bytes else None
 
 
