@@ -198,7 +198,7 @@ class Poll:
         else:
             scan.begin_full_pass()
         if scan.count is None and not self._knows_jobs:
-            queries = self._queries_of_all_ads()
+            queries = self._queries_of_all_ads(counts_waiting=counts_waiting)
         else:
             for batch in chain([first], answers):
                 if isinstance(batch, updates.Updates):
@@ -209,9 +209,12 @@ class Poll:
                 self._count_waiting()  # The schedd has answered, and is free while its ads are stored.
             yield self._take_ads(ads)
 
-    def _queries_of_all_ads(self) -> list[Iterator[queue.AdBatch]]:
+    def _queries_of_all_ads(self, *, counts_waiting: bool) -> list[Iterator[queue.AdBatch]]:
         others = f"(!{queue.FIRST_RUN} && ({queue.ON_A_SLOT} || {queue.stopped_since(self.queue.stopped_since_time)}))"
-        first_runs, other_jobs = self._count(queue.FIRST_RUN), self._count(others)
+        first_runs = self._count(queue.FIRST_RUN)
+        if counts_waiting:
+            self._count_waiting()  # The schedd has answered, and of a long queue this takes longest.
+        other_jobs = self._count(others)
         self._scan.schedd_time = first_runs.time
         reads = [
             (queue.read_first_runs, part)

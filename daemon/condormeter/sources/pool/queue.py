@@ -26,7 +26,8 @@ _STOPPING = (
     f"(JobStatus > 2 && JobStatus < 6 && ShadowBday isnt undefined && EnteredCurrentStatus > time() - {STOP_SECONDS})"
 )
 # A transfer shadow, which stages input for several jobs, has a negative ProcId.
-ON_A_SLOT = f"(({RUNNING} || {_STOPPING}) && ProcId >= 0)"
+# The first test spares a long queue of idle jobs the others.
+ON_A_SLOT = f"(JobStatus != 1 && ({RUNNING} || {_STOPPING}) && ProcId >= 0)"
 FIRST_RUN = "((JobStatus == 2 && JobUniverse == 5 && JobStartDate is JobCurrentStartDate && ProcId >= 0) is true)"
 _IMPLIED_BY_FIRST_RUN = {"jobstatus": 2, "jobuniverse": 5}
 
@@ -96,9 +97,10 @@ def any_of(keys: Sequence[int]) -> str:
     if not keys:
         return "false"
     members = ";".join("j{}_{}=true".format(*split_job_key(key)) for key in keys)
-    # The first test is cheaper, and spares the look-up for most of a long queue.
-    least_cluster, _ = split_job_key(min(keys))
-    return f'(ClusterId >= {least_cluster} && [{members}][strcat("j", ClusterId, "_", ProcId)] is true)'
+    # These bounds are cheaper to test, and spare the look-up for most of a long queue.
+    clusters, procs = zip(*map(split_job_key, keys), strict=True)
+    bounds = f"ClusterId >= {min(clusters)} && ProcId <= {max(procs)}"
+    return f'({bounds} && [{members}][strcat("j", ClusterId, "_", ProcId)] is true)'
 
 
 def may_have_news(since_time: int) -> str:

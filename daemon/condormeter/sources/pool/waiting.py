@@ -152,7 +152,7 @@ def sample_jobs(schedd: ScheddAddress, options: AdOptions, keys: Sequence[int]) 
     limit = None
     if any(map(awaits_a_slot, ads)):
         # The negotiator leaves its verdict on only one of the jobs that are alike. The newest comes last here.
-        rejected = f"JobStatus == 1 && LastRejMatchTime > time() - {REJECTION_SECONDS}"
+        rejected = f"(LastRejMatchTime ?: 0) > time() - {REJECTION_SECONDS} && JobStatus == 1"
         names = ["Owner", "AutoClusterId", "LastRejMatchTime", "LastRejMatchReason"]
         found = (read_values(ad, ()) for ad in connection.query(rejected, names, limit=_MOST_REJECTIONS))
         for values in sorted(found, key=lambda values: amount(values.get("lastrejmatchtime")) or 0):
