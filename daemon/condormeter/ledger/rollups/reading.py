@@ -104,19 +104,21 @@ def totals_sql(ledger: Ledger, subject: RollupSubject, query: Query) -> str:
         if query.has_open_runs and source.table == "runs":
             parts.append(from_records(source, query, f"{staged_rows(source, stage_open_runs(ledger))} AND {condition}"))
         if query.has_victims and source.victim_keys:
-            # A verdict is in no rollup. So these runs are taken out, and added again under its name.
-            rows = any_rows(source, _chosen_victims(ledger, condition), "cause NOTNULL")
-            parts.append(from_records(source, query, rows, sign="-"))
-            parts.append(from_records(structs.replace(source, keys=source.keys | source.victim_keys), query, rows))
+            parts.append(_moved_victims(source, query, condition))
     amounts = [f"round(sum({name}), 4)" for name in query.measures if name in ("runs", "core_seconds", "wall_seconds")]
     return added_up(subject, query, parts) + (f" HAVING {' OR '.join(amounts)}" if query.has_victims else "")
 
 
-def _chosen_victims(ledger: Ledger, condition: str) -> str:
-    """Return a FROM clause for the victims that meet a condition. They are looked up once, and read twice."""
-    stage(ledger, "victim_ids (victim_id INTEGER PRIMARY KEY)", [])
-    ledger.sql.execute(f"INSERT OR IGNORE INTO victim_ids SELECT id FROM {VICTIM_ROWS} WHERE {condition}")
-    return "victim_ids CROSS JOIN runs ON id = victim_id"
+def _moved_victims(source: RecordSource, query: Query, condition: str) -> str:
+    """Return a SELECT that takes the victims out, and adds them again under their verdict, which no rollup has."""
+    totals = from_records(source, query, any_rows(source, VICTIM_ROWS, f"cause NOTNULL AND {condition}"))
+    groups = [
+        f"iif(sign > 0, {source.victim_keys[name]}, group_{place})" if name in source.victim_keys else f"group_{place}"
+        for place, name in enumerate(query.groups)
+    ]
+    amounts = [name if name in source.peaks else f"sign * {name}" for name in query.measures]
+    signs = "(SELECT 1 AS sign UNION ALL SELECT -1)"
+    return f"SELECT {', '.join(['period', *groups, *amounts])} FROM ({totals}) CROSS JOIN {signs}"
 
 
 def sources_of(subject: RollupSubject, measures: Iterable[str], table: str | None = None) -> list[RecordSource]:
@@ -208,20 +210,18 @@ def staged_rows(source: RecordSource, table: str) -> str:
     return f"{table} CROSS JOIN {_touched_pieces(source)} WHERE true"
 
 
-def from_records(source: RecordSource, query: Query, rows: str, sign: str = "") -> str:
+def from_records(source: RecordSource, query: Query, rows: str) -> str:
     """Return a SELECT of what these records add to each period and group."""
     groups = [dimension_sql(name, source.column, query.filter.group_depth) for name in query.groups]
     share = "coalesce((min(end_time, stop) - max(start_time, first)) * 1.0 / (end_time - start_time), 1)"
-    parts = {
-        name: (f"iif({source.time} < stop, {value}, 0)", f"{sign}sum({name})") for name, value in source.counts.items()
-    }
-    parts |= {name: (value, f"{sign}sum({name} * share)") for name, value in source.shares.items()}
+    parts = {name: (f"iif({source.time} < stop, {value}, 0)", f"sum({name})") for name, value in source.counts.items()}
+    parts |= {name: (value, f"sum({name} * share)") for name, value in source.shares.items()}
     parts |= {name: (value, f"max({name})") for name, value in source.peaks.items()}
     keys = ["period", *(f"group_{place}" for place in range(len(groups)))]
     values = [f"{value} AS {key}" for key, value in zip(keys, ["period", *groups], strict=True)]
     values += [f"{parts[name][0]} AS {name}" for name in query.measures if name in parts]
     values += [f"{share} AS share"] if source.shares else []
-    totals = [parts[name][1] if name in parts else "NULL" for name in query.measures]
+    totals = [f"{parts[name][1] if name in parts else 'NULL'} AS {name}" for name in query.measures]
     # The LIMIT keeps SQLite from merging the two queries, and so from working out the share anew for each measure.
     return f"""SELECT {", ".join(keys + totals)} FROM (
             SELECT {", ".join(values)} FROM {rows} AND {source.condition}
