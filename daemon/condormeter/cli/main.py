@@ -1,5 +1,6 @@
 """The entry point, and the commands that collect and deliver."""
 
+import atexit
 import gc
 import io
 import os
@@ -282,6 +283,7 @@ def tune_interpreter() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Records form no cycles, and the default threshold makes the collector walk them over and over.
     gc.set_threshold(200_000, 20, 100)
+    atexit.register(gc.freeze)  # Otherwise Python would search all objects for cycles, just before it exits.
 
 
 def main() -> None:

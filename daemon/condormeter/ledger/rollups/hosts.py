@@ -78,6 +78,7 @@ def host_faults(
 ) -> dict[str, list[HostFault]]:
     """Return the faults that touch a period, the latest first. Everybody's runs are the evidence."""
     margin_seconds, stop_time = _MARGIN_SECONDS, Level.DAY.ceiling(period[1] + _MARGIN_SECONDS)
+    earliest_time, _ = _within_runs(ledger, 0, stop_time)
     while True:
         first_time = Level.DAY.floor(max(0, period[0] - margin_seconds))
         found = {
@@ -85,7 +86,7 @@ def host_faults(
             for name, parts in _parts_of_suspects(ledger, first_time, stop_time, verdicts, dimension, names).items()
         }
         began_times = (fault.evidence.start_time for faults in found.values() for fault in faults)
-        if not first_time or min(began_times, default=END_OF_TIME) > first_time + _MARGIN_SECONDS / 2:
+        if first_time <= earliest_time or min(began_times, default=END_OF_TIME) > first_time + _MARGIN_SECONDS / 2:
             break
         margin_seconds *= 12
     poll_time, limits = max(QUEUE_TIME.by_name(ledger).values(), default=0), ledger.policy.host_limits
