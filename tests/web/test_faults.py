@@ -49,6 +49,7 @@ def test_back_shows_that_pages_filters(tab, site):
     tab.get_by_role("textbox", name="Owner").fill("vision2")
     tab.get_by_role("textbox", name="Project").fill("train")
     tab.get_by_role("button", name="Show").click()
+    tab.wait_for_url(re.compile("train"))  # The page before has that value too.
     expect(tab.get_by_role("textbox", name="Project")).to_have_value("train")
     assert {text.partition("-")[0] for text in tab.locator("a[href^='./batch']").all_inner_texts()} == {"train"}
     tab.go_back()
@@ -62,6 +63,7 @@ def test_the_period_is_in_the_address_and_stays(tab, site):
     tab.goto(f"{site.url}/failures?since=5d&until=2d")
     for name in ("Running", "Now", "Capacity"):
         tab.get_by_role("navigation").get_by_role("link", name=name).click()
+        tab.wait_for_load_state()
         assert name != "Running" or tab.locator("tbody").count()
     tab.get_by_role("button", name="Replay").click()
     expect(tab.locator("h1")).to_have_text("What if")
