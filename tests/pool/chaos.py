@@ -65,10 +65,12 @@ class Chaos:
 
     def take_release(self, number):
         """After the last of the earlier releases comes the present code."""
-        self.daemon.environment = self._present_release
+        # Other threads watch the environment, so it must not be the present one meanwhile.
         if number < len(RELEASES):
             source = unpack_release(self.directory / f"release{number}", RELEASES[number])
             self.daemon.environment = self._present_release | {"PYTHONPATH": str(source)}
+        else:
+            self.daemon.environment = self._present_release
 
     @property
     def _is_upgraded(self):
