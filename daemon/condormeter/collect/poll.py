@@ -213,7 +213,7 @@ class Poll:
         others = f"(!{queue.FIRST_RUN} && ({queue.ON_A_SLOT} || {queue.stopped_since(self.queue.stopped_since_time)}))"
         first_runs = self._count(queue.FIRST_RUN)
         if counts_waiting:
-            self._count_waiting()  # The schedd has answered, and of a long queue this takes longest.
+            self._count_waiting()  # The schedd answers, so the slowest query of a long queue can begin.
         other_jobs = self._count(others)
         self._scan.schedd_time = first_runs.time
         reads = [

@@ -26,7 +26,7 @@ _STOPPING = (
     f"(JobStatus > 2 && JobStatus < 6 && ShadowBday isnt undefined && EnteredCurrentStatus > time() - {STOP_SECONDS})"
 )
 # A transfer shadow, which stages input for several jobs, has a negative ProcId.
-# The first test spares a long queue of idle jobs the others.
+# Idle jobs are ruled out first, as a long queue is mostly those.
 ON_A_SLOT = f"(JobStatus != 1 && ({RUNNING} || {_STOPPING}) && ProcId >= 0)"
 FIRST_RUN = "((JobStatus == 2 && JobUniverse == 5 && JobStartDate is JobCurrentStartDate && ProcId >= 0) is true)"
 _IMPLIED_BY_FIRST_RUN = {"jobstatus": 2, "jobuniverse": 5}
