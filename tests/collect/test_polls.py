@@ -175,6 +175,23 @@ def test_a_hibernating_node_is_not_free(pool, poll, rows):
     assert pick(rows("capacity", "--section", "slots"), "total_cores", "free_cores", "offline_cores") == [(16, 8, 8)]
 
 
+@pytest.mark.parametrize("advertised", [0, 1, 2, 3], ids=["none-yet", "one-late", "all", "one-stale"])
+def test_a_node_keeps_its_size_while_the_ads_of_its_slots_come_and_go(pool, poll, rows, advertised):
+    whole = {"TotalSlotCpus": 8, "TotalSlotMemory": 16_384, "PartitionableSlot": True}
+    pool.slot_ads = [
+        {"Name": "slot1@a_1", "Machine": "a", "State": "Unclaimed", "Cpus": 4, "Memory": 14_336} | whole,
+        {"Name": "slot2@a_1", "Machine": "a", "State": "Owner", "Cpus": 1, "Memory": 1024},
+        *(
+            {"Name": f"slot1_{number}@a_1", "Machine": "a", "State": "Claimed", "Cpus": 2, "Memory": 1024}
+            for number in range(1, advertised + 1)
+        ),
+    ]
+    poll(60)
+    (slots,) = rows("capacity", "--section", "slots")
+    assert pick([slots], "total_cores", "claimed_cores", "free_cores") == [(9, 4, 4)]
+    assert slots["total_memory_bytes"] == 17 * 2**30
+
+
 def test_a_running_dag_node_has_its_job_type(schedd, poll, rows):
     schedd.put(sampled(500, 1000, DAGNodeName="align_0017", DAGManJobId=9))
     poll(HOUR)

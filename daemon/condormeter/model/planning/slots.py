@@ -22,6 +22,7 @@ _STATES = {
     "reserved": "Kept for the machine's owner",
 }
 _RESOURCES = ("cores", "memory_bytes", "gpus")
+_DYNAMIC_NUMBER = re.compile(r"_\d+$")
 MOST_MACHINES, _MOST_CORES = 100_000, 100_000
 _SPEC = re.compile(r"(\d{1,9}) ?[x×*] ?(\d{1,9})(?::(\d{1,9}(?:\.\d+)?)?(?::(\d{1,4}))?)?", re.ASCII)  # noqa: RUF001
 
@@ -38,6 +39,8 @@ class Slot(Struct):
     is_offline: bool = False
     is_backfill: bool = False
     """It offers a second time what the machine's primary slots already count."""
+    carved: dict[str, float] | None = None
+    """What a partitionable slot says that its dynamic slots hold, by resource."""
 
 
 def _in_state(state: str, resource: str) -> Fact:
@@ -73,8 +76,7 @@ class Capacity(Struct):
 
 
 def pool_capacity(slots: Iterable[Slot], usable_memory_bytes: float) -> Capacity:
-    """Add up slots. A partitionable one advertises only what is left, so plain sums count everything once."""
-    unique = {slot.name: slot for slot in slots}.values()
+    unique = list(_each_once(slots))
     capacity = Capacity(machines=len({slot.machine for slot in unique}))
     for slot in _with_backfill_claims(unique):
         share = _share(slot)
@@ -84,6 +86,22 @@ def pool_capacity(slots: Iterable[Slot], usable_memory_bytes: float) -> Capacity
         if share == "free" and slot.is_partitionable and slot.memory_bytes < usable_memory_bytes:
             capacity.stranded_cores += slot.cores
     return capacity
+
+
+def _each_once(slots: Iterable[Slot]) -> Iterator[Slot]:
+    """Yield slots that add up to their machines. A partitionable one advertises only what is left.
+
+    Its dynamic slots' ads reach the collector at other moments, so its own account of them comes first.
+    """
+    by_name = {slot.name: slot for slot in slots}
+    for slot in by_name.values():
+        own_name, at, startd = slot.name.partition("@")
+        parent = by_name.get(_DYNAMIC_NUMBER.sub("", own_name) + at + startd)
+        if slot.carved:
+            yield slot
+            yield structs.replace(slot, state="Claimed", is_partitionable=False, **slot.carved)
+        elif not (parent and parent.carved):
+            yield slot
 
 
 def _with_backfill_claims(slots: Collection[Slot]) -> Iterator[Slot]:
@@ -140,7 +158,7 @@ class Machines(Struct, frozen=True):
 def machines_of(slots: Iterable[Slot]) -> list[Machines]:
     """Add up each machine's slots, and count the machines that are alike."""
     totals: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * 3)
-    for slot in {slot.name: slot for slot in slots if not slot.is_backfill}.values():
+    for slot in _each_once(slot for slot in slots if not slot.is_backfill):
         totals[slot.machine] = list(map(add, totals[slot.machine], (slot.cores, slot.memory_bytes / MIB, slot.gpus)))
     sizes = Counter(tuple(map(round, total)) for total in totals.values() if 1 <= total[0] <= _MOST_CORES)
     return [
