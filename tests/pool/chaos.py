@@ -142,9 +142,13 @@ class Chaos:
 
 def play(directory, *, seed, vanilla_every, jobs, kills, outages, rotations, imports, restores, losses, upgrades):
     """Returns how often each fault happened, and the tally."""
-    # A record takes about 2 KB. Rotated files are all kept.
+    # A record takes 2 to 4 KB. Rotated files are all kept. HTCondor names them by the second, and a second rotation
+    # in that second overwrites the first, so jobs may leave the queue only so fast.
+    file_bytes = jobs * 1200 // rotations
     config = f"""
-        MAX_HISTORY_LOG = {jobs * 1200 // rotations}
+        MAX_HISTORY_LOG = {file_bytes}
+        JOB_IS_FINISHED_INTERVAL = 1
+        JOB_IS_FINISHED_COUNT = {file_bytes // 8000}
         MAX_HISTORY_ROTATIONS = 500
         MAX_EPOCH_HISTORY_ROTATIONS = 50
         START_SCHEDULER_UNIVERSE = TotalSchedulerJobsRunning < 20

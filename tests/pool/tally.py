@@ -18,6 +18,7 @@ def tally(pool, influx, submitted):
         return influx.query("condormeter", text)
 
     records, epochs = (_records(pool, pattern) for pattern in ("ap?/history*", "ap?/epoch*"))
+    assert len(records) == len(submitted), "HTCondor's own history is not whole"
     jobs = Counter(
         (row["schedd"], row["job_id"]) for row in query("SELECT schedd, job_id FROM condor_job WHERE jobs > 0")
     )

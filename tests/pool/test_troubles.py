@@ -1,6 +1,7 @@
 """Real jobs that each have one thing wrong with them."""
 
 import json
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -125,12 +126,18 @@ def test_causes_and_disk_reach_influxdb(troubled):
     ]
 
 
+def seconds_by_job(rows):
+    """Without epoch records, the pool has only the sum of a job's earlier runs."""
+    seconds = Counter()
+    for row in rows:
+        seconds[row["job_id"]] += row["wall_seconds"] or 0
+    return seconds
+
+
 def test_a_researcher_without_the_ledger_asks_the_pool(troubled):
     address, ledger = ("--pool", troubled.pool.address), ("--state-dir", troubled.daemon.state_dir)
     for name in ("runs", "jobs"):
-        asked, recorded = (
-            sorted(pick(report(name, *source), "job_id", "wall_seconds")) for source in (address, ledger)
-        )
+        asked, recorded = (seconds_by_job(report(name, *source)) for source in (address, ledger))
         assert asked == recorded
         assert len(asked) >= 7
     assert report("efficiency", *address, "--by", "batch")[0]["batch"] == "idle-gpus"
