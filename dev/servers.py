@@ -91,8 +91,8 @@ class Influx(Server):
 
     def __init__(self, directory, http_settings=""):
         super().__init__(directory)
-        config = self.directory / "influxdb.conf"
-        config.write_text(f"""
+        self.config = self.directory / "influxdb.conf"
+        self.config.write_text(f"""
             reporting-enabled = false
             bind-address = "127.0.0.1:{free_port()}"
             [meta]
@@ -108,7 +108,24 @@ class Influx(Server):
             log-enabled = false
             {http_settings}
         """)
-        self.command = ["influxd", "-config", str(config)]
+        self.command = ["influxd", "-config", str(self.config)]
+
+    def compact(self, database):
+        """Merge each shard's files now, as InfluxDB does by itself four hours after the last write."""
+
+        def is_merged():
+            """A file's name begins with its generation, of which one is left."""
+            shards = self.directory.glob(f"data/{database}/*/[0-9]*")
+            return all(len({file.name[:9] for file in shard.glob("*.tsm*")}) <= 1 for shard in shards)
+
+        usual = self.config.read_text()
+        self.stop()
+        self.config.write_text(usual.replace("[data]", '[data]\ncompact-full-write-cold-duration = "2s"'))
+        self.start()
+        wait_until(is_merged, "InfluxDB's compaction", 600)
+        self.stop()
+        self.config.write_text(usual)
+        self.start()
 
     def query(self, database, statement):
         """Rows as dicts, with the tags of each series merged in and times in nanoseconds."""

@@ -78,6 +78,12 @@ def need(program):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed, and installing needs root")
 
 
+def make_recheck_due(state_dir):
+    """As if a day had passed since InfluxDB's recent points were last compared with the ledger."""
+    with closing(sqlite3.connect(state_dir / "ledger.sqlite3")) as ledger, ledger:
+        ledger.execute("UPDATE influx_state SET rechecked_time = strftime('%s') - 86400")
+
+
 def copy_ledger(state_dir, target):
     """By the method that docs/operations.md gives for a backup."""
     target.mkdir()

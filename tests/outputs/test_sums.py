@@ -1,5 +1,6 @@
 """Hourly and daily sums in a real InfluxDB must equal its runs and jobs, whatever has happened to the ledger."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ from dev.daemon import COMMAND
 from dev.made_up import DAY, T0, epoch, event, finished, save
 from dev.servers import Influx
 from dev.stand_in import StandInPool
-from tests.helpers import cli, copy_ledger, pick, report, succeed
+from tests.helpers import cli, copy_ledger, make_recheck_due, pick, report, succeed
 from tests.webserver import webserver
 
 JOBS, WALL_SECONDS = 1000, 600
@@ -292,3 +293,34 @@ def test_a_change_of_permissions_is_no_restore(site):
     site.take(11, 20)
     subprocess.run(["cp", "-aT", site.directory / "backup", site.state_dir], check=True)
     assert unbroken_since() > before
+
+
+@pytest.mark.parametrize("old_values", ["attempts=0i,end_time=0i,core_seconds=0", "wall_seconds=7,core_seconds=7"])
+def test_an_overwritten_value_that_comes_back_is_mended_within_a_day(site, influx, database, old_values):
+    site.take(1, JOBS)
+    (point,) = influx.query(database, "SELECT attempts FROM condor_run WHERE job_id = '5.0' GROUP BY *")
+    tags = ",".join(f"{name}={value}" for name, value in point.items() if name not in ("time", "attempts"))
+    influx.write(database, f"condor_run,{tags} {old_values} {point['time']}")
+    site.take(1, 1)
+    assert influx.query(database, "SELECT sum(core_seconds) FROM condor_run")[0]["sum"] < JOBS * WALL_SECONDS
+    make_recheck_due(site.state_dir)
+    site.take(1, 1)
+    site.assert_whole()
+
+
+def test_a_point_that_is_read_back_twice_is_not_erased(site):
+    site.take(1, 100)
+    shutil.rmtree(site.state_dir)
+
+    def twice(request):
+        status, headers, body = request.forward(site.influx.url)
+        if "SELECT *" in unquote_plus(request.path):
+            answer = json.loads(body)
+            for series in answer["results"][0]["series"]:
+                series["values"] *= 2
+            body = json.dumps(answer).encode()
+        return status, headers, body
+
+    with webserver(twice) as (url, _):
+        assert site.take(101, JOBS, url).code == 0
+    site.assert_whole()

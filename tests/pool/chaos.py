@@ -15,7 +15,7 @@ import psutil
 from dev.daemon import COMMAND, RELEASES, Daemon, unpack_release
 from dev.pool import AP1, AP2, Pool
 from dev.servers import Influx, wait_until
-from tests.helpers import copy_ledger
+from tests.helpers import copy_ledger, make_recheck_due
 from tests.pool.tally import tally
 
 BATCH_JOBS, FORGED_EVERY = 50, 11
@@ -192,6 +192,12 @@ def play(directory, *, seed, vanilla_every, jobs, kills, outages, rotations, imp
         finally:
             daemon.kill()
         daemon.once()
+        if any(influx.directory.rglob("*.tsm")):
+            # Until its files are merged, InfluxDB may answer with overwritten values. Merging can keep some of them.
+            influx.compact("condormeter")
+            figures["lost until the recheck"] = tally(pool, influx, chaos.submitted)["lost"]
+            make_recheck_due(daemon.state_dir)
+            daemon.once()
         return (
             {"upgrades": 0, **figures}
             | {"jobs": len(chaos.submitted), "rotations": len(list(pool.directory.glob("ap?/history.*")))}

@@ -97,16 +97,18 @@ class Refill:
         ledger, recorder = self.ledger, Recorder(self.ledger, self.settings.reconciling)
         # Rows beyond this one may be on their way, so InfluxDB's version of them says nothing.
         sent_id = delivered_id(ledger, self.output, table)
-        theirs = list(self.stored.records(table.kind, stamps_ns, self.settings.attributes.types))
+        answer = self.stored.records(table.kind, stamps_ns, self.settings.attributes.types)
+        # InfluxDB can give a point twice. Zeroing the second would then erase the first.
+        theirs = list({(stamp_ns, series_of(record)): record for stamp_ns, record in answer}.items())
         for first in range(0, len(theirs), BULK_JOBS):
             batch, restored, stale_ids = theirs[first : first + BULK_JOBS], [], []
             with ledger.transaction():
-                found = records_by_key(ledger, self.output, table, [stamp_ns for stamp_ns, _ in batch])
+                found = records_by_key(ledger, self.output, table, [stamp_ns for (stamp_ns, _), _ in batch])
                 ours = {(stamp_ns, series_of(row.record)): row for stamp_ns, row in found}
-                for stamp_ns, record in batch:
+                for (stamp_ns, series), record in batch:
                     # A point that was zeroed and then sent again keeps `superseded`, so its end must tell.
                     is_zeroed = not record.end_time
-                    if (row := ours.get((stamp_ns, series_of(record)))) is None:
+                    if (row := ours.get((stamp_ns, series))) is None:
                         restored += [] if is_zeroed else [Restored(record, stamp_ns, None)]
                     elif row.id > sent_id or (row.superseded and is_zeroed):
                         continue

@@ -122,6 +122,19 @@ def totals_by_key(
         yield table.kind(**dict(zip(names, row, strict=False))), row[len(names) :]
 
 
+def earliest_ends(ledger: Ledger, recorded_since_time: int) -> dict[Origin, int]:
+    """Return each origin's earliest end among the records that were written from that time on."""
+    # Ids grow with the time of writing, which has no index.
+    recent = " UNION ALL ".join(
+        f"""SELECT pool, schedd, end_time FROM {table.name} WHERE is_ready
+        AND id > coalesce((SELECT id FROM {table.name} WHERE recorded_time < ?1 ORDER BY id DESC LIMIT 1), 0)"""
+        for table in (RUNS, JOBS)
+    )
+    with ledger.snapshot() as reader:
+        rows = reader.rows(f"SELECT pool, schedd, min(end_time) FROM ({recent}) GROUP BY 1, 2", recorded_since_time)
+    return {Origin(pool, schedd): end_time for pool, schedd, end_time in rows}
+
+
 def add_to_spool(ledger: Ledger, entries: list[tuple[int, bytes]], limit_bytes: float, *, is_sample: bool) -> None:
     """Store entries, each a count of items and a body. When the spool is full, the oldest samples go."""
     with ledger.transaction() as sql:

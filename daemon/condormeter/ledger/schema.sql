@@ -180,7 +180,8 @@ CREATE TABLE pruned_sums (
     PRIMARY KEY (pool, schedd, first_time, owner, "group", tags, job_type)
 ) WITHOUT ROWID;
 -- It has one row. A mark names a bucket, and changes when that may know more than the ledger.
-CREATE TABLE influx_state (name TEXT PRIMARY KEY, withheld TEXT, job_types TEXT, read_back_mark TEXT, taken_over TEXT);
+CREATE TABLE influx_state (name TEXT PRIMARY KEY, withheld TEXT, job_types TEXT, read_back_mark TEXT, taken_over TEXT,
+    rechecked_time INTEGER);
 CREATE TABLE influx_origins (name TEXT PRIMARY KEY, read_back_mark TEXT);
 
 -- ALERTS

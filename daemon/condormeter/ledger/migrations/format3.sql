@@ -65,7 +65,8 @@ CREATE TABLE pruned_sums (
     memory_byte_seconds, measured_memory_byte_seconds, used_memory_byte_seconds, input_seconds, output_seconds,
     PRIMARY KEY (pool, schedd, first_time, owner, "group", tags, job_type)
 ) WITHOUT ROWID;
-CREATE TABLE influx_state (name TEXT PRIMARY KEY, withheld TEXT, job_types TEXT, read_back_mark TEXT, taken_over TEXT);
+CREATE TABLE influx_state (name TEXT PRIMARY KEY, withheld TEXT, job_types TEXT, read_back_mark TEXT, taken_over TEXT,
+    rechecked_time INTEGER);
 CREATE TABLE influx_origins (name TEXT PRIMARY KEY, read_back_mark TEXT);
 CREATE TABLE alerts (subject TEXT, breaches TEXT, clear_times TEXT, is_firing INTEGER, since_time INTEGER,
     announced_rules TEXT, announced_times TEXT, groups TEXT, told_time INTEGER, escalation INTEGER);

@@ -11,6 +11,7 @@ from condormeter.collect.refill import Refill
 from condormeter.errors import CondormeterError
 from condormeter.ledger.database import StateColumn
 from condormeter.ledger.opening import UNBROKEN_SINCE
+from condormeter.ledger.outbox import earliest_ends
 from condormeter.ledger.schedds import Origin
 from condormeter.ledger.sums import (
     WHOLE_SINCE,
@@ -39,6 +40,9 @@ _JOB_TYPES = StateColumn("influx_state", "job_types", list[str], [])
 _TAKEN_OVER = StateColumn("influx_state", "taken_over", dict[str, list[Origin]], {})
 _ALL_READ_BACK = StateColumn("influx_state", "read_back_mark", str, "")
 _READ_BACK = StateColumn("influx_origins", "read_back_mark", str, "")
+_RECHECKED_TIME = StateColumn("influx_state", "rechecked_time", int, 0)
+_COMPACTED_AFTER_SECONDS = 8 * Level.DAY
+"""InfluxDB keeps a week in one shard, and merges that shard's files until some hours after the last write."""
 
 
 class SumDelivery:
@@ -51,6 +55,7 @@ class SumDelivery:
         withheld, failure = Withheld(until_time=UNBROKEN_SINCE.get(self.ledger)), None
         done: set[Origin] = set()
         self._read_back_the_quiet()
+        self._recheck_daily()
         # What is read back can move to another origin, if the ledger has since learnt the name of its pool.
         while origins := {origin: time for origin, time in changed_origins(self.ledger).items() if origin not in done}:
             self.delivery.catch_up()
@@ -93,6 +98,16 @@ class SumDelivery:
             errors = [self._make_safe(origin, int(time.time()))[1] for origin in quiet]
             if not any(errors):
                 _ALL_READ_BACK.put(self.ledger, self._mark)
+
+    def _recheck_daily(self) -> None:
+        """Compare recent writes again. When InfluxDB merges files, an overwritten value can come back."""
+        now, last_time = int(time.time()), _RECHECKED_TIME.get(self.ledger)
+        if abs(now - last_time) < Level.DAY:
+            return
+        ends = earliest_ends(self.ledger, last_time - _COMPACTED_AFTER_SECONDS) if last_time else {}
+        errors = [self._make_safe(origin, Level.DAY.floor(end_time))[1] for origin, end_time in ends.items()]
+        if not any(isinstance(error, InfluxQueryError) for error in errors):
+            _RECHECKED_TIME.put(self.ledger, now)
 
     @property
     def _mark(self) -> str:
