@@ -7,7 +7,7 @@ import sys
 import urllib.request
 from pathlib import Path
 
-from dev.servers import free_port, wait_until
+from dev.servers import reserve_port, wait_until
 
 COMMAND = [sys.executable, "-m", "condormeter"]
 RELEASES = ("23f1a99", "3d23caf")
@@ -34,7 +34,7 @@ class Daemon:
         self.state_dir = Path(directory) / "state"
         self.log_path = Path(directory) / "daemon.log"
         self.log_path.parent.mkdir(parents=True, exist_ok=True)
-        self.port = free_port()
+        self.port = reserve_port(self)
         defaults = {"interval_seconds": 1, "pool_name": "test", "health_port": self.port, "influx_rollup_seconds": 2}
         place = {"state_dir": self.state_dir, "pools": pool_address, "influx_url": influx_url or ""}
         self.environment = environment(**defaults | place | settings)

@@ -9,6 +9,7 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
+import weakref
 from base64 import b64encode
 from http import HTTPStatus
 from pathlib import Path
@@ -18,6 +19,15 @@ from typing import NamedTuple
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def reserve_port(server):
+    """Keep a port for a server that is restarted. Else any other socket may get it while the server is down."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # The server may bind it too, as this never listens.
+    holder.bind(("127.0.0.1", 0))
+    weakref.finalize(server, holder.close)
+    return holder.getsockname()[1]
 
 
 def wait_until(condition, what, timeout_seconds=120, pause_seconds=0.3):
@@ -67,7 +77,7 @@ class Server:
     def __init__(self, directory):
         self.directory = Path(directory)
         self.directory.mkdir(parents=True, exist_ok=True)
-        self.port = free_port()
+        self.port = reserve_port(self)
         self.url = f"http://127.0.0.1:{self.port}"
 
     def start(self):
@@ -94,7 +104,7 @@ class Influx(Server):
         self.config = self.directory / "influxdb.conf"
         self.config.write_text(f"""
             reporting-enabled = false
-            bind-address = "127.0.0.1:{free_port()}"
+            bind-address = "127.0.0.1:{reserve_port(self)}"
             [meta]
             dir = "{self.directory}/meta"
             [data]
