@@ -158,6 +158,18 @@ class Pool:
         """What each start of a job recorded about itself."""
         return [json.loads(path.read_text()) for path in sorted(self.work.glob(f"{name}.[0-9]"))]
 
+    def cpu_seconds_around(self, clock, first_time, last_time):
+        """What that start had used by just before the first time, and by just after the last.
+
+        A busy machine gives a job its CPU unevenly, so the final figure does not tell. The first is counted as
+        HTCondor counts, in whole seconds of user time and of system time.
+        """
+        lines = (self.work / f".cpu-{clock['start']}").read_text().splitlines()
+        series = [tuple(map(float, line.split())) for line in lines]
+        least = max((int(user) + int(system) for time, user, system in series if time <= first_time), default=0)
+        most = min((user + system for time, user, system in series if time >= last_time), default=sum(series[-1][1:]))
+        return least, most
+
     def _schedd_log(self, schedd):
         return (self.directory / "log" / ("SchedLog" if schedd == AP1 else "Ap2Log")).read_text()
 

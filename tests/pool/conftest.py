@@ -28,7 +28,9 @@ def _play(version, influx, directory):
         daemon = Daemon(directory, pool.address, influx.url, influx_bucket=database, **FAST_TIMERS, **settings)
         if version == "23":
             daemon.environment |= el9_sqlite_variables()
-        (pool.work / "running.pr").write_text((ROOT / "config/running.pr").read_text())
+        # One more column tells the tests how old the run was at its CPU sample.
+        print_format = (ROOT / "config/running.pr").read_text().replace("\nWHERE", "\n   StatsLifetimeStarter\nWHERE")
+        (pool.work / "running.pr").write_text(print_format)
         printed, done = [], threading.Event()
 
         def watch():

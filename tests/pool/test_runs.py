@@ -77,6 +77,18 @@ def overhead_seconds(played, names):
     return 2 + max(0, *(gone - born - clock["wall"] for clock, (born, gone) in zip(clocks, times, strict=True)))
 
 
+def efficiency_range(played, clock, sampled_seconds):
+    """The least and the most that the job's own clock allows for a sample taken at that age of its run.
+
+    The age counts from a moment between the shadow's birth and the job's first instruction, in whole seconds.
+    HTCondor's CPU figure comes from its last look at the processes, which is a second or two older.
+    """
+    born, _ = played.pool.shadow_times(clock)
+    first_time, last_time = born + sampled_seconds - 3, clock["start"] + sampled_seconds + 1
+    least, most = played.pool.cpu_seconds_around(clock, first_time, last_time)
+    return least / (last_time - born), most / max(1, first_time - clock["start"])
+
+
 def logged_seconds(played, name, first_code, last_code):
     """Between two events of the job's log."""
     log, cluster = (played.pool.work / "ap1-alice.log").read_text(), int(played.jobs[name].id.partition(".")[0])
@@ -157,8 +169,8 @@ def test_no_live_sample_shows_an_earlier_runs_cpu(played):
             clock = min(clocks, key=lambda clock, began=began: abs(clock["start"] - began))
             if sample["cpu_seconds"] is not None:
                 judged += clock is not clocks[0]
-                share = min(1, (sample["wall_seconds"] + 2) / clock["wall"]) if name != "suspended" else 1
-                assert sample["cpu_seconds"] <= clock["cpu"] * share + 0.9, (name, sample)
+                _, used_seconds = played.pool.cpu_seconds_around(clock, began, sample["time"] / 1e9 + 2)
+                assert sample["cpu_seconds"] <= used_seconds + 0.9, (name, sample)
     assert judged
 
 
@@ -166,9 +178,11 @@ def test_live_efficiency_is_of_one_moment(played):
     # The starter first reports after 2 s. Polls are as far apart, so not every job is seen before that.
     young = [sample for sample in played.points("condor_running") if sample["wall_seconds"] < 2]
     assert set(pick(young, "cpu_efficiency")) == {None}
-    (clock,), latest = played.pool.clocks("efficient"), played.points("condor_running", "efficient")[-1]
-    sampled_seconds = latest["wall_seconds"] - latest["sample_age_seconds"]
-    assert latest["cpu_efficiency"] == approx(clock["cpu"] / clock["wall"], abs=3 / sampled_seconds)
+    (clock,), samples = played.pool.clocks("efficient"), played.points("condor_running", "efficient")
+    assert samples[-1]["cpu_efficiency"] > 0
+    for sample in (sample for sample in samples if sample["cpu_efficiency"] is not None):
+        least, most = efficiency_range(played, clock, sample["wall_seconds"] - sample["sample_age_seconds"])
+        assert least <= sample["cpu_efficiency"] <= most, sample
 
 
 def test_queue_totals_fall_to_zero_and_stop(played):
@@ -275,18 +289,20 @@ def test_a_job_straight_from_the_pool(played):
 
 def test_the_print_format_shows_the_current_run(played):
     def shown(name, clock):
-        """The efficiencies that were printed during that start."""
+        """The efficiencies that were printed during that start. Each must be true of its sample's moment."""
         born, _ = played.pool.shadow_times(clock)
         for before, after, row in played.printed:
             if row[0] == played.jobs[name].id and clock["start"] < before < after < clock["start"] + clock["wall"]:
                 minutes, seconds = map(int, row[4][-5:].split(":"))
                 assert before - clock["start"] - 1 <= minutes * 60 + seconds <= after - born + 1
+                if row[5] != "-":
+                    least, most = efficiency_range(played, clock, int(row[6]))
+                    assert least - 0.005 <= int(row[5].rstrip("%")) / 100 <= most + 0.005, row
                 yield row[5]
 
     (clock,), (evicted, restarted) = played.pool.clocks("efficient"), played.pool.clocks("evicted")
-    *_, efficiency = shown("efficient", clock)
-    assert int(efficiency.rstrip("%")) == approx(100 * clock["cpu"] / clock["wall"], abs=15)
-    assert any(cell.endswith("%") for cell in shown("evicted", evicted))
+    assert set(shown("efficient", clock)) - {"-", "0%"}
+    assert set(shown("evicted", evicted)) - {"-"}
     assert "-" in set(shown("evicted", restarted)) <= {"-", "0%", "1%"}
 
 
