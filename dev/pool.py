@@ -158,6 +158,15 @@ class Pool:
         """What each start of a job recorded about itself."""
         return [json.loads(path.read_text()) for path in sorted(self.work.glob(f"{name}.[0-9]"))]
 
+    def sample_times(self, clock, age_seconds):
+        """The earliest and the latest moment that a CPU sample can show, if it was taken at that age of its run.
+
+        The age counts from a moment between the shadow's birth and the job's first instruction, in whole seconds.
+        HTCondor's CPU figure comes from its last look at the processes, which is a second or two older.
+        """
+        born, _ = self.shadow_times(clock)
+        return born + age_seconds - 3, clock["start"] + age_seconds + 1
+
     def cpu_seconds_around(self, clock, first_time, last_time):
         """What that start had used by just before the first time, and by just after the last.
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 from collections import Counter
+from functools import partial
 from textwrap import dedent
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ from dev.daemon import Daemon
 from dev.grafana.rules import RULES
 from dev.pool import AP1, AP2, Pool
 from dev.servers import Prometheus, wait_until
-from tests.helpers import need, pick
+from tests.helpers import need, pick, report
 from tests.pool.grafana import PROMETHEUS_BOARDS, PROMETHEUS_PANELS, in_promql, panel_values
 
 CONFIG = """
@@ -149,6 +150,13 @@ def daemons(scraped, *options):
     return {(row["daemon"], row["name"]): row for row in scraped.daemon.report("daemons", *options)}
 
 
+def duty_cycles_of_one_ad(pool):
+    """The report's and condor_status's, or None if the schedd sent a new ad in between."""
+    status = partial(pool.run, "condor_status", "-schedd", AP1, "-af", "RecentDaemonCoreDutyCycle")
+    before, rows, after = status(), report("daemons", "--pool", pool.address), status()
+    return (dict(pick(rows, "name", "duty_cycle"))[AP1], float(after)) if before == after else None
+
+
 def test_the_daemons_figures_are_those_of_their_ads(scraped, influx):
     pool, options = scraped.pool, ("--pool", scraped.pool.address)
     version = pool.run("condor_version").split()[1]
@@ -159,8 +167,8 @@ def test_the_daemons_figures_are_those_of_their_ads(scraped, influx):
         assert all(0 < row["duty_cycle"] < 1 for row in rows.values())
         (collector,) = (row for row in rows.values() if row["daemon"] == "collector")
         assert (collector["lost_updates"], collector["updates"] > 10) == (0, True)
-    real = float(pool.run("condor_status", "-schedd", AP1, "-af", "RecentDaemonCoreDutyCycle"))
-    assert rows["schedd", AP1]["duty_cycle"] == approx(real, rel=0.5)
+    shown, real = wait_until(lambda: duty_cycles_of_one_ad(pool), "a report between two ads of the schedd")
+    assert shown == approx(real, rel=0.001)
     assert pick(scraped.panel("health", "Shadows against their limit")["{{name}}"], "name", "value")[1] == (AP2, 1)
     for title, key, expected in (
         ("Daemons now", "is_listed", 5),

@@ -78,13 +78,9 @@ def overhead_seconds(played, names):
 
 
 def efficiency_range(played, clock, sampled_seconds):
-    """The least and the most that the job's own clock allows for a sample taken at that age of its run.
-
-    The age counts from a moment between the shadow's birth and the job's first instruction, in whole seconds.
-    HTCondor's CPU figure comes from its last look at the processes, which is a second or two older.
-    """
+    """The least and the most that the job's own clock allows for a sample taken at that age of its run."""
     born, _ = played.pool.shadow_times(clock)
-    first_time, last_time = born + sampled_seconds - 3, clock["start"] + sampled_seconds + 1
+    first_time, last_time = played.pool.sample_times(clock, sampled_seconds)
     least, most = played.pool.cpu_seconds_around(clock, first_time, last_time)
     return least / (last_time - born), most / max(1, first_time - clock["start"])
 

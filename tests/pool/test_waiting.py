@@ -32,6 +32,10 @@ CLAIM_PARTITIONABLE_LEFTOVERS = false
 ONE_LIMIT = 1
 AP2.MAX_JOBS_RUNNING = 1
 SYSTEM_ON_VACATE_COOL_DOWN = JobBatchName == "vacated" ? 3600 : 0
+# A shadow that is used again leaves no end of its first job in the log.
+SHADOW_WORKLIFE = 0
+# CPU comes in whole seconds. Between closer samples, they would hide the fall of a job that gets little of it.
+SHADOW_QUEUE_UPDATE_INTERVAL = 24
 """
 LONG, IN_AN_HOUR = "0:900", int(time.time()) + 7200
 CAUSES = {
@@ -47,18 +51,20 @@ CAUSES = {
 DISK_LINES = (
     "request_disk = 10 MB\nretry_request_disk = 256 MB\nshould_transfer_files = yes\nenvironment = BURN_DISK_MIB=40"
 )
+BUSY_SECONDS = 60
 WAITING = (*CAUSES, "limited", "quota", "many", "vacated")
 
 
 @pytest.fixture(scope="module")
 def watched(tmp_path_factory):
-    with Pool("25", CONFIG) as pool, Daemon(tmp_path_factory.mktemp("waiting"), pool.address, **FAST_TIMERS) as daemon:
+    timers = FAST_TIMERS | {"condor_cpu_update_seconds": 28}
+    with Pool("25", CONFIG) as pool, Daemon(tmp_path_factory.mktemp("waiting"), pool.address, **timers) as daemon:
         ids = {
             "limited": pool.submit("limited", LONG, "concurrency_limits = ONE", count=3),
             "quota": pool.submit("quota", LONG, "accounting_group = small\naccounting_group_user = project7", count=3),
             "many": pool.submit("many", LONG, schedd=AP2, user="bob", count=3),
             "vacated": pool.submit("vacated", LONG),
-            "phases": pool.submit("phases", "1:20+0:50"),
+            "phases": pool.submit("phases", f"0.6:{BUSY_SECONDS}+0:60"),
         }
         for name, version in (("retry", (25, 2, 1)), ("portable", None)):
             lines = "\n".join(retry_lines(128 * MIB, 512 * MIB, version))
@@ -151,11 +157,18 @@ def test_a_run_that_is_busy_and_then_idle_shows_it(watched):
         "job", watched.ids["phases"], "--schedd", AP1, "--section", "series", "--format", "json"
     )
     stretches = json.loads(done.stdout)
-    early_cpu_seconds = sum(
-        row["used_cores"] * (row["to_seconds"] - row["from_seconds"]) for row in stretches if row["from_seconds"] < 22
-    )
-    assert early_cpu_seconds == approx(clock["cpu"], abs=3)
-    assert sum(row["to_seconds"] - row["from_seconds"] for row in stretches if row["used_cores"] < 0.1) > 30
+
+    def assert_shown_by(age_seconds, slack_seconds):
+        least, most = watched.pool.cpu_seconds_around(clock, *watched.pool.sample_times(clock, age_seconds))
+        shown = sum(
+            row["used_cores"] * max(0, min(age_seconds, row["to_seconds"]) - row["from_seconds"]) for row in stretches
+        )
+        assert least - slack_seconds <= shown <= most + slack_seconds, stretches
+
+    for row in stretches:
+        assert_shown_by(row["to_seconds"], 0.1)
+    # The fall lies between two samples, and the line through them cuts its corner.
+    assert_shown_by(BUSY_SECONDS, 6)
     assert run["site"] == "Far"
 
 
