@@ -181,20 +181,20 @@ class Attempt:
                 run.gpu_memory_bytes = None
 
     def _read_end(self, run: Run, suspended_before_seconds: float | None, following: "Attempt | None") -> None:
-        ad, stopped = self.best, self.stopped
+        ad, stopped, following_ad = self.best, self.stopped, following.ads[0] if following else None
         if stopped is not None:
             run.booked_end_time = run.end_time = booked_end_time(stopped)
         if self.epoch is not None:
             run.end_time = max(self.start_time, self.epoch.seen_time or 0)
         run.wall_seconds = float(run.end_time - self.start_time)
         run.basis = Basis.MEASURED
-        run.outcome = recorded_outcome(self.epoch, stopped, following.best if following else None)
+        run.outcome = recorded_outcome(self.epoch, stopped, following_ad)
         run.suspended_seconds = suspended_until(ad, run.end_time, suspended_before_seconds)
         has_exited = run.outcome in (Outcome.COMPLETED, Outcome.FAILED)
         if has_exited or (run.outcome == Outcome.HELD and self.epoch and was_held_on_exit(self.epoch)):
             run.exit_code, run.exit_signal = ad.exit_code, ad.exit_signal
         if not has_exited:
-            recorded_reason(run.outcome, self.epoch, stopped, following.best if following else None).give_to(run)
+            recorded_reason(run.outcome, self.epoch, stopped, following_ad).give_to(run)
         if run.outcome == Outcome.LOST:
             self._read_last_sample(run, suspended_before_seconds)
             return

@@ -11,6 +11,8 @@ from condormeter.model.runs.outcomes import hold_between, inferred_outcome
 
 _HOLDS_OF_RUNNING_JOBS = (12, 13, 21, 32, 33, 34, 46, 47)
 """The codes of holds that only a job on a slot can get."""
+_POLL_SECONDS = 60
+"""A run without news is dated by its poll's last query. It may have ended since the first, up to so long before."""
 
 
 def in_time_order(ads: list[Observation]) -> list[Observation]:
@@ -113,8 +115,9 @@ def _close(run: Run, attempt: Attempt, following: Attempt, missing: int) -> None
         return
     booked_seconds = following.wall_before_seconds - attempt.wall_before_seconds - between_seconds
     booked_end_time = min(following.start_time, run.start_time + round(booked_seconds))
-    # The totals fall short after a reconnect; then what was seen wins.
-    run.booked_end_time = booked_end_time if booked_end_time >= run.end_time - 1 else run.end_time
+    # The totals fall short after a reconnect or a crash; then what was seen wins.
+    surely_ran_time = max(attempt.best.witnessed_time, run.end_time - _POLL_SECONDS) if booked_seconds else run.end_time
+    run.booked_end_time = booked_end_time if booked_end_time >= surely_ran_time - 1 else run.end_time
     if attempt.epoch is not None:
         return
     run.end_time = run.booked_end_time

@@ -31,12 +31,12 @@ def was_held_on_exit(ad: Observation) -> bool:
 
 
 def recorded_outcome(epoch: Observation | None, stopped: Observation | None, following: Observation | None) -> Outcome:
-    """Judge by the epoch record, the first ad after the run, or both. `following` is of the next run."""
+    """Judge by the epoch record, the first ad after the run, or both. `following` is the next run's first."""
     ad = epoch or stopped
     assert ad is not None
     if never_executed(ad):
         return Outcome.NOT_STARTED
-    is_held_since = following is not None and (following.holds or 0) > (ad.holds or 0)
+    is_held_since = following is not None and _holds_before_run(following) > (ad.holds or 0)
     if stopped is not None:
         if stopped.status == JobStatus.COMPLETED:
             return exit_outcome(stopped.exit_code, stopped.exit_signal)
@@ -45,12 +45,13 @@ def recorded_outcome(epoch: Observation | None, stopped: Observation | None, fol
                 return Outcome.HELD
             if stopped.status == JobStatus.REMOVED:
                 return Outcome.REMOVED
-        is_held_since = is_held_since or stopped.last_status == JobStatus.HELD
+        went_straight_to_idle = stopped.last_status in ACTIVE_STATUSES
+        is_held_since = (is_held_since and not went_straight_to_idle) or stopped.last_status == JobStatus.HELD
     # The time outlives its run, and the next run can start within that second. The code is cleared for each run.
     if ad.vacate_code == _VACATED_BY_REMOVAL:
         return Outcome.REMOVED
     if ad.vacate_code:
-        is_hold = _has_hold_code(ad) and (is_held_since or not _was_requeued(epoch, stopped or following))
+        is_hold = _has_hold_code(ad) and (is_held_since or not _was_requeued(epoch, stopped, following))
         return Outcome.HELD if is_hold else Outcome.EVICTED
     if (ad.vacate_time or 0) > (ad.start_time or 0):
         return Outcome.HELD if is_held_since else Outcome.EVICTED
@@ -110,9 +111,18 @@ def _has_hold_code(ad: Observation) -> bool:
     return (ad.vacate_code or 0) < _FIRST_VACATE_CODE and (ad.vacate_subcode or 0) > _FIRST_VACATE_SUBCODE
 
 
-def _was_requeued(epoch: Observation | None, later: Observation | None) -> bool:
+def _holds_before_run(ad: Observation) -> int:
+    """Count the job's holds, without one that came after this ad's own run began."""
+    has_own_hold = ad.status == JobStatus.HELD or (ad.is_stopped and ad.last_status == JobStatus.HELD)
+    return ad.holds - 1 if ad.holds and has_own_hold else ad.holds or 0
+
+
+def _was_requeued(epoch: Observation | None, stopped: Observation | None, following: Observation | None) -> bool:
     """Tell whether the schedd answered a hold code by letting the job run again, and counted no hold."""
-    return later is not None and (later.holds or 0) <= ((epoch.holds or 0) if epoch and not epoch.hold_code else 0)
+    earlier_holds = (epoch.holds or 0) if epoch and not epoch.hold_code else 0
+    if stopped is not None:
+        return (stopped.holds or 0) <= earlier_holds
+    return following is not None and _holds_before_run(following) <= earlier_holds
 
 
 def inferred_outcome(last_seen: Observation, next_run: Observation) -> Outcome:
@@ -121,7 +131,7 @@ def inferred_outcome(last_seen: Observation, next_run: Observation) -> Outcome:
     latest_time = (next_run.start_time or 0) - (1 if next_run.source is Source.EPOCH or next_run.is_stopped else 0)
     if _failed_to_start(last_seen, next_run, latest_time):
         return Outcome.NOT_STARTED
-    if (next_run.holds or 0) > (last_seen.holds or 0):
+    if _holds_before_run(next_run) > (last_seen.holds or 0):
         return Outcome.HELD
     if (last_seen.start_time or 0) < (next_run.vacate_time or 0) <= latest_time:
         return Outcome.EVICTED
