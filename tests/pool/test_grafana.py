@@ -85,7 +85,11 @@ def test_run_and_sample_panels(ask, played_25):
     ]
     assert ask("owner", "The job while it ran", job=job.id, schedd=AP1)["cpu_efficiency"] == samples
     worst = ask("efficiency", "Worst jobs now")
-    assert max(zip(worst["idle_core_seconds"], worst["batch"], strict=True))[1] == "wasteful"
+    measured = [row for row in played_25.points("condor_running") if row["idle_core_seconds"] is not None]
+    assert sorted(worst["idle_core_seconds"]) == sorted(pick(measured, "idle_core_seconds"))[-25:]
+    shown = set(zip(worst["idle_core_seconds"], worst["batch"], strict=True))
+    assert shown <= set(pick(measured, "idle_core_seconds", "batch"))
+    assert "wasteful" in worst["batch"]
     nodes = [run for run in runs if run["dag_node"] and run["cores"]]
     assert sorted(ask("dags", "Slowest nodes")["wall_seconds"]) == sorted(pick(nodes, "wall_seconds"))
 

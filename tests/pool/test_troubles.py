@@ -29,6 +29,7 @@ def both(influx, tmp_path_factory):
             database = influx.create(f"troubles{version}")
             settings = {"influx_bucket": database, "interval_seconds": 3, "sample_every_polls": 1, **FAST_TIMERS}
             with Daemon(tmp_path_factory.mktemp("troubles"), pool.address, influx.url, **settings) as daemon:
+                daemon.await_polls(AP1, 1)
                 jobs = troubles.play(pool)
                 daemon.await_polls(AP1, 4)
                 wait_until(lambda: daemon.metric("backlog_points") == 0, "delivery")
@@ -54,10 +55,10 @@ def runs(troubled, batch):
 
 
 def was_refused(run):
-    """HTCondor 23 keeps no epoch record. If the job starts again before the next poll, only its shadow was seen."""
+    """HTCondor 23 keeps no epoch record. If the job starts again before the next poll, at most its shadow was seen."""
     if run["outcome"] == "not_started":
         return run["cause"] in ("claim_refused", "unknown")
-    return run["basis"] == "observed" and run["executing_seconds"] is None and run["cpu_seconds"] is None
+    return run["basis"] != "measured" and run["executing_seconds"] is None and run["cpu_seconds"] is None
 
 
 def test_transfer_time_agrees_with_the_plug_ins_clock(troubled):
