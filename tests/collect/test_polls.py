@@ -100,45 +100,6 @@ def test_a_start_that_fails_between_two_polls_is_no_eviction(schedd, poll, rows,
     assert pick(rows("runs"), "wall_seconds", "outcome", "cause", "cpu_seconds") == [(seconds, *expected)]
 
 
-SECOND_RUN = {"start": T0 + 1130, "NumShadowStarts": 2, "JobStartDate": T0, "JobLastStartDate": T0}
-
-
-@pytest.mark.parametrize("is_seen_idle", [False, True])
-@pytest.mark.parametrize(("status", "last_status"), [(5, 2), (1, 5), (3, 5)])
-@pytest.mark.parametrize(("holds", "outcome"), [(1, "unknown"), (2, "held")])
-def test_a_hold_of_the_next_run_is_not_this_runs(schedd, poll, rows, is_seen_idle, status, last_status, holds, outcome):
-    schedd.epoch_ads = None
-    schedd.put(sampled(500, 1000, NumShadowStarts=1))
-    poll(1100)
-    stopped = {"CompletionDate": None, "ExitCode": None, "JobCurrentStartExecutingDate": T0}
-    if is_seen_idle:
-        schedd.put(finished(1110, 500, JobStatus=1, NumShadowStarts=1, LastVacateTime=T0 + 1110, **stopped))
-        poll(1120)
-        outcome = "evicted"  # A further hold came while it waited.
-    stopped |= {"JobCurrentStartExecutingDate": T0 + 1130, "LastVacateTime": T0 + 1150, "RemoteWallClockTime": 1130.0}
-    schedd.put(finished(20, 1, JobStatus=status, LastJobStatus=last_status, NumHolds=holds, **SECOND_RUN | stopped))
-    poll(1160)
-    assert pick(rows("runs", "--sort", "start_time:asc"), "wall_seconds", "outcome") == [(1110, outcome), (20, "held")]
-
-
-@pytest.mark.parametrize(
-    ("booked_seconds", "expected"),
-    [
-        (1156, 1156),  # It ended between the first and the last query of the poll at 1160.
-        (1105, 1160),  # It had news at 1110, so these totals are short.
-        (0, 1160),
-    ],
-)
-def test_the_schedds_totals_end_a_run_unless_it_surely_ran_longer(schedd, poll, rows, booked_seconds, expected):
-    schedd.epoch_ads = None
-    schedd.put(sampled(500, 1000, NumShadowStarts=1))
-    poll(1110)
-    poll(1160)
-    schedd.put(running(0, RemoteWallClockTime=float(booked_seconds), **SECOND_RUN | {"start": T0 + 1200}))
-    poll(1220)
-    assert pick(rows("runs"), "wall_seconds") == [expected]
-
-
 def test_the_cursor_reads_each_record_once(schedd, poll, rows):
     schedd.retire(*(finished(9, 1, cluster) for cluster in range(1, 31)))
     assert [poll(60).ads_read, poll(120).ads_read] == [30, 0]

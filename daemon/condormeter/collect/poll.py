@@ -215,7 +215,7 @@ class Poll:
         if counts_waiting:
             self._count_waiting()  # The schedd answers, so the slowest query of a long queue can begin.
         other_jobs = self._count(others)
-        self._scan.schedd_time = first_runs.time
+        self._scan.note_answer(first_runs.time)
         reads = [
             (queue.read_first_runs, part)
             for part in queue.slices(ceil(first_runs.jobs / self.schedd.slice_size(_SLICE_FIRST_RUNS)))
@@ -257,7 +257,7 @@ class Poll:
     def _take_ads(self, batch: queue.AdBatch) -> Progress:
         ads, running = self._opened(batch), self.queue.running
         keys = [job_key(ad.cluster, ad.proc) for ad in ads]
-        self._scan.schedd_time = max(self._scan.schedd_time, batch.schedd_time or 0)
+        self._scan.note_answer(batch.schedd_time or 0)
         with self.ledger.transaction():
             earlier_ads = self._store.ads([key for key in keys if key in running] if self._knows_jobs else [])
             on_record = self.recorder.ads_on_record(
@@ -286,7 +286,7 @@ class Poll:
         """Record the runs that have ended or begun again."""
         scan = self._scan
         with self.ledger.transaction():
-            last_ads = last_seen_ads(self._store.take(list(scan.unconfirmed)), self.queue.time)
+            last_ads = last_seen_ads(self._store.take(list(scan.unconfirmed)), self.queue.first_answer_time)
             self.recorder.record(last_ads + [ad for ad, _ in scan.deferred.values()])
             on_record = self.recorder.ads_on_record([ad for ad, _ in scan.restarted if ad.total_suspended_seconds])
             self._save(scan.conclude(on_record, ceil(monotonic() - self._began), self.options.checksum))
@@ -360,7 +360,7 @@ class Poll:
     def _record(self, source: Source, ads: list[Observation]) -> Progress:
         ended, deferred = self._scan.take_history(ads) if source is Source.HISTORY else ([], [])
         with self.ledger.transaction():
-            last_ads = last_seen_ads(self._store.take(ended), self.queue.time)
+            last_ads = last_seen_ads(self._store.take(ended), self.queue.first_answer_time)
             self.recorder.record(last_ads + deferred + ads, pool=self._pool)
             if names := {ad.claimed_schedd for ad in ads if not ad.arrived_after_time} - {self.name}:
                 note_former_names(self.ledger, self.name, names)
@@ -379,7 +379,7 @@ def end_running_jobs(recorder: Recorder, schedd: str) -> None:
     """End the runs of a schedd that is no longer polled, where they were last seen."""
     with recorder.ledger.transaction():
         known = (store := RunningStore(recorder.ledger, schedd)).load()
-        recorder.record(last_seen_ads(store.take(list(known.running)), known.time), settle=True)
+        recorder.record(last_seen_ads(store.take(list(known.running)), known.first_answer_time), settle=True)
         recorder.count_poll(schedd, is_last=True)
 
 

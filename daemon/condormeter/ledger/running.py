@@ -24,7 +24,7 @@ from condormeter.model.runs.reconcile import Policy
 
 QUEUE_DIMENSIONS = {"schedd", "owner", "group"}
 _STAGED_AT_ONCE = 5000
-_QUEUE_COLUMNS = "queue_time, stopped_since_time, options_checksum"
+_QUEUE_COLUMNS = "queue_time, first_answer_time, stopped_since_time, options_checksum"
 
 
 class RunningAt(Struct, gc=False):
@@ -53,15 +53,15 @@ class RunningStore:
     def load(self) -> Queue:
         rows = self.ledger.rows("SELECT job_key, layout, job FROM running WHERE schedd = ?", self.schedd)
         running = {key: self._layouts.decode(RunningJob, layout_id, body) for key, layout_id, body in rows}
-        ((time, stopped_since_time, checksum),) = self.ledger.rows(
+        ((time, first_time, stopped_since_time, checksum),) = self.ledger.rows(
             f"SELECT {_QUEUE_COLUMNS} FROM schedds WHERE name = ?", self.schedd
-        ) or [(0, 0, 0)]
-        return Queue(running, time or 0, stopped_since_time or 0, checksum or 0)
+        ) or [(0, 0, 0, 0)]
+        return Queue(running, time or 0, first_time or time or 0, stopped_since_time or 0, checksum or 0)
 
     def save_times(self, queue: Queue) -> None:
         self.ledger.sql.execute(
-            f"UPDATE schedds SET ({_QUEUE_COLUMNS}) = (?, ?, ?) WHERE name = ?",
-            (queue.time, queue.stopped_since_time, queue.options_checksum, self.schedd),
+            f"UPDATE schedds SET ({_QUEUE_COLUMNS}) = (?, ?, ?, ?) WHERE name = ?",
+            (queue.time, queue.first_answer_time, queue.stopped_since_time, queue.options_checksum, self.schedd),
         )
 
     def save(self, jobs: list[Followed]) -> None:

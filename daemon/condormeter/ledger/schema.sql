@@ -107,6 +107,7 @@ CREATE TABLE schedds (
     queue_time INTEGER,          -- The schedd's clock at its latest poll.
     first_poll_time INTEGER,
     polled_span TEXT,            -- The latest stretch in which polls followed each other closely.
+    first_answer_time INTEGER,   -- The schedd's clock as the latest poll began.
     stopped_since_time INTEGER,  -- A job that stopped before then has been seen.
     options_checksum INTEGER,    -- Of the settings with which its running jobs were read.
     history_cursor TEXT,         -- The newest records that have been read.

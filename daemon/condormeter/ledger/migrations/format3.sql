@@ -161,6 +161,7 @@ SELECT key, time, rtrim(substr(head, length(rtrim(head, '0123456789.')) + 1), '.
 );
 ALTER TABLE schedds ADD first_poll_time INTEGER;
 ALTER TABLE schedds ADD polled_span TEXT;
+ALTER TABLE schedds ADD first_answer_time INTEGER;
 ALTER TABLE schedds ADD stopped_since_time INTEGER;
 ALTER TABLE schedds ADD options_checksum INTEGER;
 ALTER TABLE schedds ADD history_cursor TEXT;

@@ -42,6 +42,8 @@ class Queue(Struct):
     running: dict[int, RunningJob] = {}
     time: int = 0
     """The schedd's clock at the latest poll."""
+    first_answer_time: int = 0
+    """Its clock as that poll began. A job that the poll took for running may have ended since."""
     stopped_since_time: int = 0
     """A job that stopped before then has been seen."""
     options_checksum: int = 0
@@ -64,7 +66,7 @@ class Scan:
         self.polls_left, queue.polls_until_full_pass = queue.polls_until_full_pass, 0
         self.count: JobCount | None = None
         """Of the jobs on a slot, as the scan began. A full pass needs none."""
-        self.schedd_time = 0
+        self.schedd_time = self._first_answer_time = 0
         self.unconfirmed: set[int] = set()
         """Jobs that ran at the poll before, and are taken to have ended unless they show again."""
         self.deferred: dict[tuple[int, bool], tuple[Observation, int]] = {}
@@ -75,8 +77,13 @@ class Scan:
         self._change_times: list[int] = []
         self._uncounted_before = queue.uncounted
 
+    def note_answer(self, schedd_time: int) -> None:
+        self.schedd_time = max(self.schedd_time, schedd_time)
+        self._first_answer_time = self._first_answer_time or schedd_time
+
     def begin_quick_pass(self, count: JobCount) -> None:
-        self.count, self.schedd_time, self.polls_left = count, count.time, self.polls_left - 1
+        self.note_answer(count.time)
+        self.count, self.polls_left = count, self.polls_left - 1
         self.unconfirmed = {key for key, job in self.queue.running.items() if job.state is not RunState.RUNNING}
 
     def begin_full_pass(self) -> None:
@@ -87,8 +94,8 @@ class Scan:
         self, updates: Iterable[tuple[int, int, bytes]], schedd_time: int
     ) -> tuple[dict[int, RunningJob], dict[int, tuple[int, bytes]], list[int]]:
         """Return the jobs that are as they were, the updates that may tell all that is new, and the other jobs."""
-        now = self.schedd_time = max(self.schedd_time, schedd_time)
-        running, unchanged, changed, wanted = self.queue.running, {}, {}, []
+        self.note_answer(schedd_time)
+        now, running, unchanged, changed, wanted = self.schedd_time, self.queue.running, {}, {}, []
         for key, fingerprint, update in updates:
             if (job := running.get(key)) is None:
                 if self._uncounted_before.get(key) == fingerprint:
@@ -119,7 +126,7 @@ class Scan:
         followed = []
         for key, claimed, fingerprint in ads:
             # Only a job's latest ad is kept while it runs, so each is held against the one that it replaces.
-            earlier = earlier_ads[key].confirmed_at(self.queue.time) if key in earlier_ads else None
+            earlier = earlier_ads[key].confirmed_at(self.queue.first_answer_time) if key in earlier_ads else None
             ad = claimed if claimed.is_stopped else believed_sighting(claimed, earlier)
             self._note_change(key, ad)
             if (previous := self.queue.running.get(key)) is not None:
@@ -187,6 +194,7 @@ class Scan:
         ]
         if self.schedd_time:
             queue.time, queue.stopped_since_time = self.schedd_time, self.schedd_time - scan_seconds - OVERLAP_SECONDS
+            queue.first_answer_time = self._first_answer_time
         if self.count is None:
             queue.full_pass_time, queue.options_checksum = self.schedd_time, options_checksum
         queue.polls_until_full_pass, self.deferred = self.polls_left, {}

@@ -5,14 +5,12 @@ from itertools import groupby
 
 from condormeter.model.facts import Basis, Outcome, Run
 from condormeter.model.runs.attempts import Attempt
-from condormeter.model.runs.evidence import CLOCK_SLACK_SECONDS, Observation, Source, Universe
+from condormeter.model.runs.evidence import CLOCK_SLACK_SECONDS, JobStatus, Observation, Source, Universe
 from condormeter.model.runs.measures import derive_transfer_bytes, place_on
-from condormeter.model.runs.outcomes import hold_between, inferred_outcome
+from condormeter.model.runs.outcomes import hold_between, inferred_outcome, last_hold
 
 _HOLDS_OF_RUNNING_JOBS = (12, 13, 21, 32, 33, 34, 46, 47)
 """The codes of holds that only a job on a slot can get."""
-_POLL_SECONDS = 60
-"""A run without news is dated by its poll's last query. It may have ended since the first, up to so long before."""
 
 
 def in_time_order(ads: list[Observation]) -> list[Observation]:
@@ -115,9 +113,8 @@ def _close(run: Run, attempt: Attempt, following: Attempt, missing: int) -> None
         return
     booked_seconds = following.wall_before_seconds - attempt.wall_before_seconds - between_seconds
     booked_end_time = min(following.start_time, run.start_time + round(booked_seconds))
-    # The totals fall short after a reconnect or a crash; then what was seen wins.
-    surely_ran_time = max(attempt.best.witnessed_time, run.end_time - _POLL_SECONDS) if booked_seconds else run.end_time
-    run.booked_end_time = booked_end_time if booked_end_time >= surely_ran_time - 1 else run.end_time
+    # The totals fall short after a reconnect; then what was seen wins.
+    run.booked_end_time = booked_end_time if booked_end_time >= run.end_time - 1 else run.end_time
     if attempt.epoch is not None:
         return
     run.end_time = run.booked_end_time
@@ -125,7 +122,9 @@ def _close(run: Run, attempt: Attempt, following: Attempt, missing: int) -> None
     if missing:
         return
     run.outcome = inferred_outcome(attempt.best, following.ads[0])
-    if run.outcome in (Outcome.HELD, Outcome.NOT_STARTED) and (hold := hold_between(attempt.best, following.ads[0])):
+    if attempt.best.status == JobStatus.HELD:  # A poll came while the held job was still on its slot.
+        last_hold(attempt.best).give_to(run)
+    elif run.outcome in (Outcome.HELD, Outcome.NOT_STARTED) and (hold := hold_between(attempt.best, following.ads[0])):
         hold.give_to(run)
     cpu_seconds = _difference(following.cpu_before_seconds, attempt.cpu_before_seconds)
     if run.outcome == Outcome.NOT_STARTED:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from condormeter.model.facts import Job, Outcome, Run, Status
 from condormeter.model.runs.events import Hold, LoggedJob
 from condormeter.model.runs.evidence import CLOCK_SLACK_SECONDS, JobStatus, Machine, Observation
+from condormeter.model.runs.outcomes import holds_before_run
 from condormeter.model.units import SECONDS_PER_HOUR, product, ratio, total
 
 _MAX_WATTS_PER_CORE = 10_000
@@ -88,7 +89,7 @@ def measure_execution(run: Run) -> None:
 def add_waits(job: Job, runs: list[Run], ads: list[Observation], logged: LoggedJob | None) -> None:
     """Give each run the time since the job was submitted or last ran and, if known, its held part."""
     holds = all_holds(ads, logged)
-    hold_counts = {ad.start_time: ad.holds or 0 for ad in reversed(ads)}
+    hold_counts = {ad.start_time: holds_before_run(ad) for ad in reversed(ads)}
     since_time, holds_before = job.submit_time, 0
     for index, run in enumerate(runs):
         holds_now = hold_counts.get(run.start_time, holds_before)

@@ -36,7 +36,7 @@ def recorded_outcome(epoch: Observation | None, stopped: Observation | None, fol
     assert ad is not None
     if never_executed(ad):
         return Outcome.NOT_STARTED
-    is_held_since = following is not None and _holds_before_run(following) > (ad.holds or 0)
+    is_held_since = following is not None and holds_before_run(following) > (ad.holds or 0)
     if stopped is not None:
         if stopped.status == JobStatus.COMPLETED:
             return exit_outcome(stopped.exit_code, stopped.exit_signal)
@@ -97,10 +97,8 @@ def recorded_reason(
 
 def hold_between(earlier: Observation | None, later: Observation) -> Reason | None:
     """Return the reason if the job was held just once between two runs. A later ad may be of another hold."""
-    if (later.holds or 0) != ((earlier.holds or 0) if earlier else 0) + 1 or later.hold_code is not None:
-        return None
-    is_own = later.is_stopped and later.last_status == JobStatus.HELD
-    return last_hold(later) if later.last_hold_code and not is_own else None
+    is_held_once = later.holds == holds_before_run(later) == ((earlier.holds or 0) if earlier else 0) + 1
+    return last_hold(later) if is_held_once and later.last_hold_code and later.hold_code is None else None
 
 
 def is_hold_code(code: int | None) -> bool:
@@ -111,10 +109,11 @@ def _has_hold_code(ad: Observation) -> bool:
     return (ad.vacate_code or 0) < _FIRST_VACATE_CODE and (ad.vacate_subcode or 0) > _FIRST_VACATE_SUBCODE
 
 
-def _holds_before_run(ad: Observation) -> int:
-    """Count the job's holds, without one that came after this ad's own run began."""
-    has_own_hold = ad.status == JobStatus.HELD or (ad.is_stopped and ad.last_status == JobStatus.HELD)
-    return ad.holds - 1 if ad.holds and has_own_hold else ad.holds or 0
+def holds_before_run(ad: Observation) -> int:
+    """Count the job's holds, without one that came after this ad's own run began. An epoch record never counts that."""
+    is_held = ad.status == JobStatus.HELD or ad.hold_code is not None
+    was_held = ad.is_stopped and (ad.last_status == JobStatus.HELD or (ad.vacate_code and _has_hold_code(ad)))
+    return ad.holds - 1 if ad.holds and ad.source is not Source.EPOCH and (is_held or was_held) else ad.holds or 0
 
 
 def _was_requeued(epoch: Observation | None, stopped: Observation | None, following: Observation | None) -> bool:
@@ -122,7 +121,7 @@ def _was_requeued(epoch: Observation | None, stopped: Observation | None, follow
     earlier_holds = (epoch.holds or 0) if epoch and not epoch.hold_code else 0
     if stopped is not None:
         return (stopped.holds or 0) <= earlier_holds
-    return following is not None and _holds_before_run(following) <= earlier_holds
+    return following is not None and holds_before_run(following) <= earlier_holds
 
 
 def inferred_outcome(last_seen: Observation, next_run: Observation) -> Outcome:
@@ -131,7 +130,7 @@ def inferred_outcome(last_seen: Observation, next_run: Observation) -> Outcome:
     latest_time = (next_run.start_time or 0) - (1 if next_run.source is Source.EPOCH or next_run.is_stopped else 0)
     if _failed_to_start(last_seen, next_run, latest_time):
         return Outcome.NOT_STARTED
-    if _holds_before_run(next_run) > (last_seen.holds or 0):
+    if last_seen.status == JobStatus.HELD or holds_before_run(next_run) > (last_seen.holds or 0):
         return Outcome.HELD
     if (last_seen.start_time or 0) < (next_run.vacate_time or 0) <= latest_time:
         return Outcome.EVICTED
